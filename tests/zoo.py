@@ -1,0 +1,108 @@
+"""Small models of every family, and inputs for them."""
+
+import pytest
+import torch
+
+import vaezoo
+
+KL = {"block_out_channels": (8, 16, 16), "layers_per_block": 1, "norm_num_groups": 4}
+WAN = {"base_dim": 8, "dim_mult": (1, 2, 2), "num_res_blocks": 1, "temperal_downsample": (True, True)}
+DC = {
+    "latent_channels": 4,
+    "attention_head_dim": 4,
+    "encoder_block_types": ("ResBlock", "ResBlock", "EfficientViTBlock"),
+    "decoder_block_types": ("ResBlock", "ResBlock", "EfficientViTBlock"),
+    "encoder_block_out_channels": (8, 16, 16),
+    "decoder_block_out_channels": (8, 16, 16),
+    "encoder_layers_per_block": (1, 1, 1),
+    "decoder_layers_per_block": (1, 1, 1),
+    "encoder_qkv_multiscales": ((), (), (5,)),
+    "decoder_qkv_multiscales": ((), (), (5,)),
+}
+SMALL = {
+    "kl": ("sd15-vae", KL),
+    "flux2": ("flux2-vae", KL | {"latent_channels": 4}),
+    "wan": ("wan2.1-vae", WAN),
+    "qwen": ("qwen-image-vae", WAN),
+    "wan22": ("wan2.2-vae", WAN | {"decoder_base_dim": 16, "scale_factor_spatial": 8}),
+    "cogvideox": ("cogvideox-5b-vae", KL | {"latent_channels": 4}),
+    "dc": ("dc-ae-f32c32-sana-1.0", DC),
+    "dc-bn": (
+        "dc-ae-f32c32-in-1.0",
+        DC
+        | {
+            "encoder_layers_per_block": (0, 1, 1),
+            "decoder_layers_per_block": (0, 1, 1),
+            "decoder_norm_types": ("batch_norm", "batch_norm", "rms_norm"),
+            "decoder_act_fns": ("relu", "relu", "silu"),
+        },
+    ),
+}
+FAMILIES = ["kl", "wan", "cogvideox", "dc"]
+CAUSAL = ["wan", "wan22", "cogvideox"]
+
+every_model = pytest.mark.parametrize("kind", SMALL)
+every_family = pytest.mark.parametrize("kind", FAMILIES)
+every_causal = pytest.mark.parametrize("kind", CAUSAL)
+
+
+def small(kind, **overrides):
+    """In eval mode, with no weight left at the 0 or 1 that would hide a misplaced one."""
+    name, config = SMALL[kind]
+    torch.manual_seed(0)
+    vae = vaezoo.create(name, **(config | overrides)).eval()
+    with torch.no_grad():
+        for name, tensor in vae.state_dict().items():
+            if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("gamma")):
+                tensor.add_(torch.rand_like(tensor) * 0.2 - 0.1)
+    return vae
+
+
+def noise(*shape, seed=1):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
+
+
+def pixels(vae, frames=17, batch=2, latent=(4, 6), seed=1):
+    """A clip for a causal model (unless `frames` is None), and else an image, whose latents have those sides."""
+    time = [frames] if vae.causal and frames else []
+    return noise(batch, vae.pixel_channels, *time, *(n * vae.spatial_factor for n in latent), seed=seed)
+
+
+def latents(vae, frames=5, batch=2, latent=(4, 6), seed=2):
+    time = [frames] if vae.causal and frames else []
+    return noise(batch, vae.latent_channels, *time, *latent, seed=seed)
+
+
+def close(actual, expected, tolerance=1e-5):
+    """The largest difference is within `tolerance` × max(1, the largest expected value)."""
+    assert actual.shape == expected.shape
+    scale = max(1.0, expected.detach().abs().max().item())
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def oracle(vae):
+    """diffusers' model with the same config and weights."""
+    import diffusers
+
+    config = vae.arch.to_config()
+    config = {key: list(value) if isinstance(value, tuple) else value for key, value in config.items()}
+    model = getattr(diffusers, config["_class_name"]).from_config(config)
+    model.load_state_dict(vae.state_dict())
+    return model.eval()
+
+
+def loss_of(recon, posterior=None):
+    weights = noise(*recon.shape[1:], seed=7)
+    return (recon.float() * weights).square().mean() + (0 if posterior is None else 1e-3 * posterior.kl().mean())
+
+
+def gradients(vae):
+    return {name: p.grad.clone() for name, p in vae.named_parameters() if p.grad is not None}
+
+
+def same_gradients(actual, expected, tolerance=1e-4):
+    """Relative to the largest gradient, since small losses give small ones."""
+    assert actual.keys() == expected.keys()
+    scale = max(grad.abs().max().item() for grad in expected.values())
+    assert scale > 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)

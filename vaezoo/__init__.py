@@ -1,0 +1,53 @@
+"""The autoencoders of image and video diffusion models. All that is public is listed in `__all__`."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._errors import BudgetError, CheckpointError, PrecisionError, ShapeError, UsageError, VaezooError
+from ._registry import list_models
+
+if _TYPE_CHECKING:
+    from ._autoencoder import Autoencoder
+    from ._latents import Posterior
+    from ._loading import CheckpointInfo, create, inspect, load
+    from ._saving import save
+
+__version__ = "0.1.0"
+__all__ = [
+    "Autoencoder",
+    "BudgetError",
+    "CheckpointError",
+    "CheckpointInfo",
+    "Posterior",
+    "PrecisionError",
+    "ShapeError",
+    "UsageError",
+    "VaezooError",
+    "create",
+    "inspect",
+    "list_models",
+    "load",
+    "save",
+]
+
+# These need torch, which takes seconds to import, so they are imported on first use.
+_HOMES = {
+    "Autoencoder": "_autoencoder",
+    "CheckpointInfo": "_loading",
+    "Posterior": "_latents",
+    "create": "_loading",
+    "inspect": "_loading",
+    "load": "_loading",
+    "save": "_saving",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vaezoo' has no attribute {name!r}")
+    globals()[name] = getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,150 @@
+"""The base of each family's architecture: a frozen dataclass whose fields are the keys of its diffusers config."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from ._chunking import Direction, Timing
+from ._errors import UsageError
+from ._latents import Statistics
+from ._layers.norms import ACTIVATIONS
+
+MAX_WIDTH = 16384
+MAX_STAGES = 10
+MAX_LAYERS = 64
+
+A = TypeVar("A", bound="Arch")
+
+
+@dataclasses.dataclass(frozen=True)
+class Arch:
+    family: ClassVar[str]
+    config_class: ClassVar[str]
+    """The `_class_name` of its diffusers config."""
+    variational: ClassVar[bool] = True
+    causal: ClassVar[bool] = False
+    clamps: ClassVar[bool] = False
+    unknown_statistics: ClassVar[dict[str, Any]] = {}
+    """The config values that say that the latent statistics are not known."""
+    extensions: ClassVar[tuple[str, ...]] = ()
+    """Keys that diffusers lacks, for modified checkpoints. A config has them only if they are used."""
+
+    def __post_init__(self) -> None:
+        for name, hint in _hints(type(self)).items():
+            value = _frozen(getattr(self, name))
+            require(_is_a(value, hint), f"{name} cannot be {_short(value)}")
+            object.__setattr__(self, name, value)
+        self.check()
+
+    @classmethod
+    def from_config(cls: type[A], config: Mapping[str, Any]) -> A:
+        """Keys that the family does not have are ignored."""
+        return cls(**{key: config[key] for key in _hints(cls) if key in config})
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return list(_hints(cls))
+
+    def to_config(self) -> dict[str, Any]:
+        used = [key for key in self.keys() if key not in self.extensions or getattr(self, key) is not None]
+        return {"_class_name": self.config_class, **{key: getattr(self, key) for key in used}}
+
+    def check(self) -> None:
+        """Raise a `UsageError` unless the values describe a model."""
+        raise NotImplementedError
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        """Of the input picture, the latents and the output picture."""
+        raise NotImplementedError
+
+    @property
+    def spatial_factor(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def timing(self) -> Timing:
+        return Timing()
+
+    def stage_widths(self, direction: Direction) -> Sequence[int]:
+        """The channels of each stage, finest first."""
+        raise NotImplementedError
+
+    @property
+    def stem_factor(self) -> int:
+        """Pixels per position of the finest stage, on each axis."""
+        return 1
+
+    def statistics(self) -> Statistics | None:
+        """None if they are not known."""
+        raise NotImplementedError
+
+
+def scaled(scale: float | None, shift: float | None, mean: Any, std: Any) -> Statistics | None:
+    """The statistics of the families that have a `scaling_factor`."""
+    if scale is None:
+        return None
+    if mean is not None and std is not None:
+        return Statistics(mean, std, scale)
+    return Statistics((shift or 0.0,), scale=scale)
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise UsageError(f"Invalid config: {problem}.")
+
+
+def require_widths(**values: int | Sequence[int]) -> None:
+    for name, value in values.items():
+        widths = [value] if isinstance(value, int) else value
+        require(0 < len(widths) <= MAX_STAGES, f"{name} must list 1 to {MAX_STAGES} stages, not {len(widths)}")
+        require(all(0 < n <= MAX_WIDTH for n in widths), f"{name} must lie in 1 to {MAX_WIDTH}, not {_short(value)}")
+
+
+def require_layers(name: str, *counts: int) -> None:
+    require(all(0 < n <= MAX_LAYERS for n in counts), f"{name} must lie in 1 to {MAX_LAYERS}, not {_short(counts)}")
+
+
+def require_each(name: str, values: Sequence[Any], stages: int, allowed: Sequence[Any] | None = None) -> None:
+    require(len(values) == stages, f"{name} has {len(values)} entries where {stages} are needed")
+    for value in values if allowed else ():
+        require(value in (allowed or ()), f"{name} must be among {allowed}, not {_short(value)}")
+
+
+def require_activation(name: str, value: str | None) -> None:
+    require(value is None or value.lower() in ACTIVATIONS, f"{name} must be one of {ACTIVATIONS}, not {_short(value)}")
+
+
+def require_groups(groups: int, widths: Sequence[int]) -> None:
+    require(groups > 0 and not any(n % groups for n in widths), f"norm_num_groups {groups} must divide {tuple(widths)}")
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def _frozen(value: Any, depth: int = 2) -> Any:
+    if depth and hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(_frozen(v, depth - 1) for v in value) if depth and isinstance(value, list | tuple) else value
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    if isinstance(hint, types.UnionType):
+        return any(_is_a(value, option) for option in typing.get_args(hint))
+    if typing.get_origin(hint) is tuple:
+        return isinstance(value, tuple) and all(_is_a(v, typing.get_args(hint)[0]) for v in value)
+    if hint is float:
+        return type(value) in (int, float) and abs(value) < 1e300 and math.isfinite(value)
+    return value in (0, 1) if hint is bool else isinstance(value, hint) and not isinstance(value, bool)
+
+
+def _short(value: object) -> str:
+    text = repr(value)
+    return text if len(text) < 80 else text[:77] + "..."

@@ -1,0 +1,307 @@
+"""The calls that every autoencoder has."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import _shapes
+from ._errors import ShapeError, UsageError
+from ._latents import Posterior, Statistics, posterior_of
+from ._network import HALVES, Network
+from ._passes import routes
+from ._passes.job import Options
+from ._recompute import Block
+
+Wrap = Literal["width", "height", "both"] | None
+Budget = int | str | None
+Device = torch.device | str | None
+Self = TypeVar("Self", bound="Autoencoder")
+
+
+class Autoencoder(Network):
+    """An image or video autoencoder. Get one from `load` or `create`.
+
+    Pixels lie in [-1, 1] and have the axes (B, C, H, W); causal models also take clips, (B, C, T, H, W). Inputs are
+    moved to the model's device and dtype. Latents are raw unless they come from `normalize`. No call stores anything
+    on the model, so threads and streams can share one.
+
+    Every encoding and decoding call takes these keywords:
+
+    - `max_memory`: bytes, or text such as `"1GiB"`. The same values, within that much working memory.
+    - `wrap`: `"width"`, `"height"` or `"both"`. Pad from the opposite edge, for panoramas and textures.
+    - `group`: a `torch.distributed` process group. Its ranks pass the same input, each computes a share of the
+      rows, and all get the whole result.
+    - `output_device`: where the result is written, such as `"cpu"` for a long clip.
+    """
+
+    @property
+    def latent_channels(self) -> int:
+        """The channels of raw latents."""
+        return self.arch.channels[1]
+
+    @property
+    def pixel_channels(self) -> int:
+        """The channels of the pictures that `encode` takes."""
+        return self.arch.channels[0]
+
+    @property
+    def spatial_factor(self) -> int:
+        """Pixels per latent pixel, on each axis."""
+        return self.arch.spatial_factor
+
+    @property
+    def temporal_factor(self) -> int:
+        """Frames per latent frame after the first; 1 for image models."""
+        return self.arch.timing.factor
+
+    @property
+    def causal(self) -> bool:
+        """Whether the model takes clips."""
+        return self.arch.causal
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the first weight."""
+        return next(self.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the first weight."""
+        return next(self.parameters()).device
+
+    def encode(
+        self,
+        x: Tensor,
+        *,
+        pad: bool = False,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> Posterior:
+        """The posterior over raw latents, with as many axes as `x`.
+
+        Args:
+            x: Pixels.
+            pad: Reach a valid size by repeating the last row, column and frame, instead of raising a `ShapeError`.
+        """
+        _shapes.check_tensor(x, "pixels")
+        shape = _shapes.valid_pixels(self.arch, tuple(x.shape), pad)
+        moments = self._pass("encode", x, shape, Options(max_memory, wrap, group, output_device))
+        return posterior_of(moments, self.arch.variational)
+
+    def decode(
+        self,
+        z: Tensor,
+        *,
+        size: Sequence[int] | None = None,
+        clamp: bool = True,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> Tensor:
+        """Pixels, with as many axes as `z`.
+
+        Args:
+            z: Raw latents.
+            size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
+            clamp: False leaves out the clamp to [-1, 1] of Wan and Qwen-Image, which stops gradients.
+        """
+        options = Options(max_memory, wrap, group, output_device)
+        return self._pass("decode", z, self._latents(z), options, clamp=clamp, size=size)
+
+    def forward(
+        self,
+        x: Tensor | None = None,
+        sample_posterior: bool = False,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        *,
+        latents: Tensor | None = None,
+        pad: bool = False,
+        clamp: bool = True,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> tuple[Tensor, Posterior | None]:
+        """The reconstruction and the posterior: all that a loss needs, in one call through DDP or FSDP.
+
+        Args:
+            x: Pixels. The reconstruction has their size.
+            sample_posterior: Decode a sample instead of the mode.
+            generator: For that sample.
+            latents: Instead of `x`: decode these raw latents. The posterior is then None.
+        """
+        options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group}
+        if x is None and latents is not None:
+            y = Autoencoder.decode(self, latents, clamp=clamp, output_device=output_device, **options)
+            return self._tied_to_encoder(y), None
+        if x is None or latents is not None:
+            raise UsageError("Pass either pixels or latents=, and not both.")
+        posterior = self.encode(x, pad=pad, **options)
+        z = posterior.sample(generator) if sample_posterior else posterior.mode()
+        return self.decode(z, size=x.shape[2:], clamp=clamp, output_device=output_device, **options), posterior
+
+    def encode_step(
+        self,
+        x: Tensor,
+        cache: dict[str, Tensor],
+        *,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> tuple[Posterior, dict[str, Tensor]]:
+        """Encode the next frames of a stream, and return the next cache. `{}` starts a stream; `cache` is not changed.
+
+        Wan and Qwen-Image take any cut: frames that do not yet fill a latent frame wait in the cache, so a posterior
+        may have no frames. CogVideoX takes at least 8 frames first, usually 9, and then multiples of 8.
+        """
+        self._check_step(x, "pixels")
+        _shapes.check_axes(self.arch, tuple(x.shape), self.arch.channels[0], "pixels")
+        _shapes.valid_pixels(self.arch, (*x.shape[:2], *x.shape[3:]), False)
+        moments, cache = self._continue("encode", x, cache, Options(max_memory, wrap, group, output_device))
+        return posterior_of(moments, self.arch.variational), cache
+
+    def decode_step(
+        self,
+        z: Tensor,
+        cache: dict[str, Tensor],
+        *,
+        clamp: bool = True,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Decode the next latent frames of a stream, and return the next cache. `cache` is not changed.
+
+        Wan and Qwen-Image take any cut. CogVideoX takes at least 2 frames first, usually 3, and then multiples of 2.
+        """
+        self._check_step(z, "latents")
+        self._latents(z)
+        return self._continue("decode", z, cache, Options(max_memory, wrap, group, output_device), clamp)
+
+    def decode_stream(
+        self,
+        z: Tensor,
+        *,
+        size: Sequence[int] | None = None,
+        clamp: bool = True,
+        max_memory: Budget = None,
+        wrap: Wrap = None,
+        group: Any = None,
+        output_device: Device = None,
+    ) -> Iterator[Tensor]:
+        """As `decode`, but yield frames as they are done. An image comes in one piece."""
+        options = Options(max_memory, wrap, group, output_device)
+        job = self._clip_job("decode", z, self._latents(z), options, clamp=clamp, size=size)
+        if len(job.shape) > z.ndim:
+            return (y.squeeze(2) for y in routes.stream(job, z.unsqueeze(2)))
+        return routes.stream(job, z)
+
+    def normalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
+        """Raw latents to what the diffusion model sees. FLUX.2 also packs 2×2 patches into channels.
+
+        Args:
+            z: Raw latents.
+            conditioning: They condition an image-to-video model. CogVideoX 1.5 divides those by its scale instead
+                (`invert_scale_latents`); for the other models this changes nothing.
+        """
+        self._latents(z)
+        return self._known_statistics(conditioning).normalize(z)
+
+    def denormalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
+        """The inverse of `normalize`: what the diffusion model gives, to raw latents."""
+        _shapes.check_tensor(z, "latents")
+        statistics = self._known_statistics(conditioning)
+        channels = self.latent_channels * statistics.patch[0] * statistics.patch[1]
+        _shapes.check_axes(self.arch, tuple(z.shape), channels, "normalised latents")
+        return statistics.denormalize(z)
+
+    def latent_shape(self, shape: Sequence[int], *, pad: bool = False) -> torch.Size:
+        """The shape of the latents that `encode` gives for pixels of `shape`."""
+        return torch.Size(_shapes.output_shape(self.arch, "encode", _shapes.valid_pixels(self.arch, tuple(shape), pad)))
+
+    def pixel_shape(self, shape: Sequence[int]) -> torch.Size:
+        """The shape that `decode` gives for latents of `shape`."""
+        _shapes.check_axes(self.arch, tuple(shape), self.latent_channels, "latents")
+        return torch.Size(_shapes.output_shape(self.arch, "decode", tuple(shape)))
+
+    def estimate_memory(
+        self,
+        direction: Literal["encode", "decode"],
+        shape: Sequence[int],
+        max_memory: Budget = None,
+        *,
+        wrap: Wrap = None,
+        group: Any = None,
+    ) -> int:
+        """The peak bytes of that call without gradients, above the weights, the input and the output.
+
+        Raises:
+            BudgetError: `max_memory` is too small.
+        """
+        if direction not in HALVES:
+            raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
+        (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
+        shape = (*shape[:2], 1, *shape[2:]) if self.causal and len(shape) == 4 else tuple(shape)
+        return routes.estimate(self._job(direction, shape, Options(max_memory, wrap, group)))
+
+    def set_checkpointing(self: Self, enabled: bool = True, *, offload: bool = False) -> Self:
+        """Recompute activations in the backward pass, by block and by chunk, in training and in eval mode.
+
+        Args:
+            enabled: On or off.
+            offload: Keep what is left, the borders between a clip's chunks, on the CPU.
+        """
+        self._checkpointing, self._offload_borders = enabled, offload
+        for module in self.modules():
+            if isinstance(module, Block):
+                module.checkpointing = enabled
+        return self
+
+    def compile(self: Self, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """Compile what every encoding and decoding call runs, with the arguments of `torch.compile`."""
+        self._compile_steps(*args, **kwargs)
+        return self
+
+    def _latents(self, z: Tensor) -> tuple[int, ...]:
+        _shapes.check_tensor(z, "latents")
+        _shapes.check_axes(self.arch, tuple(z.shape), self.arch.channels[1], "latents")
+        return tuple(z.shape)
+
+    def _check_step(self, x: Tensor, name: str) -> None:
+        if not self.arch.causal:
+            raise UsageError(f"{self.arch.family} is an image model and has no steps. Use encode and decode.")
+        _shapes.check_tensor(x, name)
+        if x.ndim != 5:
+            raise ShapeError(f"A step takes {name} with the axes (B, C, T, H, W), but got the shape {tuple(x.shape)}.")
+
+    def _known_statistics(self, conditioning: bool) -> Statistics:
+        statistics = self._statistics()
+        if statistics is None:
+            names = ", ".join(self._candidates)
+            how = f"load it with like= one of: {names}" if names else "give them in its config"
+            raise UsageError(f"This model's latent statistics are unknown, and shapes cannot tell them: {how}.")
+        channels = self.latent_channels * statistics.patch[0] * statistics.patch[1]
+        if {len(statistics.mean), len(statistics.std)} - {1, channels}:
+            raise UsageError(
+                f"The config has {len(statistics.mean)} latents_mean and {len(statistics.std)} latents_std "
+                f"for {channels} latent channels."
+            )
+        if conditioning and getattr(self.arch, "invert_scale_latents", False):
+            return dataclasses.replace(statistics, scale=1 / statistics.scale)
+        return statistics
+
+    def _tied_to_encoder(self, y: Tensor) -> Tensor:
+        """DDP waits for a gradient of every trainable weight, so the idle encoder gets zeros."""
+        if not (torch.is_grad_enabled() and torch.distributed.is_available() and torch.distributed.is_initialized()):
+            return y
+        idle = [m for m in (getattr(self, name, None) for name in HALVES["encode"]) if m is not None]
+        weights = [p for m in idle for p in m.parameters() if p.requires_grad and not hasattr(p, "device_mesh")]
+        return y + torch.stack([p[:0].sum().float() for p in weights]).sum().to(y) if weights else y

@@ -1,0 +1,94 @@
+"""Downloads an autoencoder's files, and no others, through huggingface-hub."""
+
+from pathlib import Path
+from typing import Any
+
+from .._errors import NotFoundError
+from .._registry import RECORDS, RENAMED, Record
+from .folders import Found, find
+
+
+def known(repo: str) -> Record | None:
+    """The record that is published in this repo."""
+    names = {name.lower() for name in _spellings(repo)}
+    for record in RECORDS.values():
+        if names & {str(record.repo).lower(), record.original[0].lower() if record.original else ""}:
+            return record
+    return None
+
+
+def download(repo: str, file: str | None, subfolder: str | None, variant: str | None, options: dict[str, Any]) -> Found:
+    first, *others = _spellings(repo)
+    try:
+        return _Repo(first, options).download(file, subfolder, variant)
+    except NotFoundError as error:
+        for name in others:
+            try:
+                return _Repo(name, options).download(file, subfolder, variant)
+            except NotFoundError:
+                continue
+        raise error
+
+
+def _spellings(repo: str) -> list[str]:
+    owner, _, name = repo.partition("/")
+    return [repo, f"{RENAMED[owner]}/{name}"] if owner in RENAMED else [repo]
+
+
+class _Repo:
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self.name, self.options, self.unreachable = name, dict(options), ""
+
+    def download(self, file: str | None, subfolder: str | None, variant: str | None) -> Found:
+        record = known(self.name)
+        if record and file is None and subfolder is None:
+            if record.original and record.repo != record.original[0] and self.name.lower() == record.original[0].lower():
+                file = record.original[1]
+            else:
+                subfolder = record.subfolder or ""
+        if file is not None:
+            if weights := self.fetch(f"{subfolder}/{file}" if subfolder else file):
+                return Found(weights, None)
+        else:
+            for place in ["vae", ""] if subfolder is None else [subfolder]:
+                if found := find(self.fetch, place, [variant] if variant else [None, "fp16", "bf16"], needs_config=True):
+                    return found
+        if self.unreachable:
+            raise NotFoundError(
+                f"{self.name}: is not in the local cache, and {self.unreachable}. Download it once with a connection, "
+                "or load a local file or folder."
+            )
+        wanted = file or f"autoencoder{f' of the variant {variant!r}' if variant else ''} in the diffusers layout"
+        raise NotFoundError(f"{self.name}: has no {wanted}. Give subfolder=, or name a file: '{self.name}/FILE'.")
+
+    def fetch(self, name: str) -> Path | None:
+        from huggingface_hub import constants, errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, name, library_name="vaezoo", **self.options))
+        except errors.GatedRepoError as error:
+            raise NotFoundError(
+                f"{self.name}: is gated. Accept its terms at https://huggingface.co/{self.name}, then log in with "
+                "`hf auth login`, set HF_TOKEN or pass token=."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise NotFoundError(
+                f"{self.name}: is neither a local path nor a hub repo that you can see. Check the spelling; for a "
+                "private repo, log in with `hf auth login`, set HF_TOKEN or pass token=."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise NotFoundError(f"{self.name}: has no revision {self.options.get('revision')!r}.") from error
+        except errors.LocalEntryNotFoundError as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404:  # A mirror may not say which part is missing.
+                return None
+            offline = constants.HF_HUB_OFFLINE or self.options.get("local_files_only")
+            cause = f"the hub refused the request (HTTP {status})" if status else "the hub cannot be reached"
+            self.unreachable = self.unreachable or ("offline mode is on" if offline else cause)
+            self.options |= {"local_files_only": True, "force_download": False}  # No waiting for each further name.
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # The HTTP client, and so its errors, changes between versions of the library.
+            cause = " ".join(str(error).split())[:200]
+            raise NotFoundError(f"{self.name}: downloading {name} failed ({cause}). Check the token, and retry.") from error

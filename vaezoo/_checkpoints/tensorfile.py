@@ -1,0 +1,64 @@
+"""The safetensors container."""
+
+import ctypes
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors on the meta device, and the metadata."""
+    with safe_open(path, "pt") as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        shapes = {name: (part.get_shape(), DTYPES.get(part.get_dtype(), torch.uint8)) for name, part in slices.items()}
+        return {n: torch.empty(s, dtype=d, device="meta") for n, (s, d) in shapes.items()}, file.metadata() or {}
+
+
+def read(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
+    """These may be views of the mapped file."""
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in names}
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """The library's own writer needs NumPy, which vaezoo does not, and a CPU copy of every tensor at once."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # Widest first keeps each aligned.
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [offset, offset + tensor.nbytes]
+        entries[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            dense = tensors[name].detach().cpu().contiguous()
+            file.write(raw_bytes(dense))
+
+
+def raw_bytes(dense: Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which must outlive the view."""
+    return memoryview((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()) if dense.nbytes else b"")

@@ -1,0 +1,26 @@
+"""Compiles a model's steps. The loop over chunks stays in Python, so graphs do not grow with a clip's length."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class CompiledSteps:
+    """The compiled forms of `functions`, for one model. A copy or a pickle compiles afresh."""
+
+    def __init__(self, functions: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._recipe = functions, args, kwargs
+        self._compiled = {name: torch.compile(_own_copy(fn), *args, **kwargs) for name, fn in functions.items()}
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return self._compiled[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledSteps, self._recipe
+
+
+def _own_copy(fn: Any) -> Any:
+    """Dynamo limits recompiles per code object, which all models would otherwise share."""
+    return types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)

@@ -1,0 +1,50 @@
+"""Every error that vaezoo raises on purpose. Each also derives from the fitting built-in."""
+
+
+class VaezooError(Exception):
+    """Base class of vaezoo's errors."""
+
+
+class ShapeError(VaezooError, ValueError):
+    """An input's rank, channels, dtype or size does not fit the model."""
+
+
+class CheckpointError(VaezooError, ValueError):
+    """A checkpoint cannot be found, read or written."""
+
+
+class UsageError(VaezooError, ValueError):
+    """An argument or a config value is invalid, or the model cannot do what was asked."""
+
+
+class BudgetError(VaezooError, ValueError):
+    """No plan fits in `max_memory`. The attribute `minimum` is the smallest budget that does, in bytes."""
+
+    minimum: int = 0
+
+
+class PrecisionError(VaezooError, FloatingPointError):
+    """Activations overflowed float16."""
+
+
+class InputTypeError(ShapeError, TypeError):
+    """An input is no floating-point tensor."""
+
+
+class NotFoundError(CheckpointError, FileNotFoundError):
+    """Nothing is at the path or in the hub repo, or the repo is out of reach."""
+
+
+class WriteError(CheckpointError, OSError):
+    """The system refused a write."""
+
+
+class MissingExtraError(VaezooError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def missing_extra(package: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(
+        f"This needs {package}, from the extra vaezoo[{extra}]. In a checkout: pip install '.[{extra}]'; "
+        f"anywhere: pip install {package}"
+    )

@@ -1,0 +1,112 @@
+"""The posterior, and the statistics that take latents to and from what a diffusion model sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ._errors import ShapeError
+
+LOGVAR_RANGE = (-30.0, 20.0)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32, unless it is wider already."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+# A named tuple is the one container that DDP, FSDP, accelerate and torch.export all look inside.
+class Posterior(NamedTuple):
+    """A diagonal Gaussian over raw latents, with the fields `mean` and `logvar`. It is a pytree."""
+
+    mean: Tensor
+    logvar: Tensor
+
+    @property
+    def std(self) -> Tensor:
+        """The standard deviation."""
+        return torch.exp(0.5 * self.logvar)
+
+    def mode(self) -> Tensor:
+        """The most likely latents: the mean."""
+        return self.mean
+
+    def sample(self, generator: torch.Generator | Sequence[torch.Generator] | None = None) -> Tensor:
+        """Draw latents, from one generator or one per sample. A CPU generator works on any device."""
+        return self.mean + self.std * _noise(self.mean, generator)
+
+    def kl(self) -> Tensor:
+        """The KL divergence from the standard normal, of shape (B,), summed in float32 or wider."""
+        mean, logvar = widen(self.mean), widen(self.logvar)
+        return 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
+
+
+class PointPosterior(Posterior):
+    """The posterior of a deterministic encoder. `logvar` is the floor of its range."""
+
+    __slots__ = ()
+
+    @property
+    def std(self) -> Tensor:
+        return torch.zeros_like(self.mean)
+
+    def sample(self, generator: torch.Generator | Sequence[torch.Generator] | None = None) -> Tensor:
+        return self.mean
+
+    def kl(self) -> Tensor:
+        # Tied to the mean, so that `kl().backward()` works in every family.
+        return widen(self.mean.flatten(1)[:, :0]).sum(1)
+
+
+def posterior_of(moments: Tensor, variational: bool) -> Posterior:
+    """Wrap an encoder's output, which nobody else may hold."""
+    if not variational:
+        return PointPosterior(moments, torch.full_like(moments, LOGVAR_RANGE[0]))
+    mean, logvar = moments.chunk(2, dim=1)
+    in_place = not (moments.requires_grad or torch.compiler.is_compiling())
+    return Posterior(mean, logvar.clamp_(*LOGVAR_RANGE) if in_place else logvar.clamp(*LOGVAR_RANGE))
+
+
+def _noise(like: Tensor, generator: torch.Generator | Sequence[torch.Generator] | None) -> Tensor:
+    if generator is None:
+        return torch.randn(like.shape, dtype=like.dtype, device=like.device)
+    if isinstance(generator, torch.Generator):
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
+    if len(generator) != like.shape[0]:
+        raise ShapeError(f"Got {len(generator)} generators for a batch of {like.shape[0]}.")
+    return torch.cat([_noise(like[:1], one) for one in generator])
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """normalised = (packed − mean) · scale / std, where `packed` has each patch × patch block in its channels."""
+
+    mean: Sequence[float] | Tensor = (0.0,)
+    std: Sequence[float] | Tensor = (1.0,)
+    scale: float = 1.0
+    patch: tuple[int, int] = (1, 1)
+
+    def normalize(self, z: Tensor) -> Tensor:
+        i, j = self.patch
+        if z.shape[-2] % i or z.shape[-1] % j:
+            raise ShapeError(
+                f"These latents are packed in {i}×{j} patches, which do not divide {z.shape[-2]}×{z.shape[-1]}. "
+                "Encode an image whose latent sides are even."
+            )
+        packed = rearrange(z, "b c ... (h i) (w j) -> b (c i j) ... h w", i=i, j=j)
+        mean, std = self._per_channel(packed)
+        return ((widen(packed) - mean) * self.scale / std).to(z.dtype)
+
+    def denormalize(self, z: Tensor) -> Tensor:
+        mean, std = self._per_channel(z)
+        packed = (widen(z) * std / self.scale + mean).to(z.dtype)
+        return rearrange(packed, "b (c i j) ... h w -> b c ... (h i) (w j)", i=self.patch[0], j=self.patch[1])
+
+    def _per_channel(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
+        shape = (-1,) + (1,) * (z.ndim - 2)
+        mean, std = (torch.as_tensor(v, dtype=dtype, device=z.device).reshape(shape) for v in (self.mean, self.std))
+        return mean, std

@@ -1,0 +1,205 @@
+"""`load`, `inspect` and `create`."""
+
+import collections
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from ._autoencoder import Autoencoder
+from ._checkpoints import files, folders, hub
+from ._checkpoints.checkpoint import Checkpoint
+from ._errors import NotFoundError, UsageError
+from ._models import arch_of, build
+from ._registry import DATA, RECORDS, Record, record_of, suggestion
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """What `inspect` finds."""
+
+    family: str
+    """"kl", "wan", "cogvideox" or "dc"."""
+    layout: str
+    dtype: torch.dtype
+    """That of most weights."""
+    parameters: int
+    size_bytes: int
+    """Of the autoencoder's tensors as stored."""
+    latent_channels: int
+    spatial_factor: int
+    temporal_factor: int
+    parts: tuple[str, ...]
+    """"encoder", "decoder" or both."""
+    has_statistics: bool
+    """Whether `normalize` will work."""
+    candidates: tuple[str, ...]
+    """The published models that it could be."""
+    config: dict[str, Any]
+    """As diffusers would have it."""
+
+
+def load(
+    source: Source,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | Literal["auto"] | None = None,
+    like: str | None = None,
+    config: Config = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    force_download: bool = False,
+) -> Autoencoder:
+    """Load a model, in eval mode.
+
+    Args:
+        source: A name from `list_models`, a hub repo, "owner/repo/file", a file or folder in any layout, or a state
+            dict. A path that exists comes first.
+        device: The CPU by default.
+        dtype: float32 by default. "auto" keeps each weight as it is stored.
+        like: The published model whose latent statistics, and other settings that shapes do not show, apply.
+        config: Keys of a diffusers config, or the path of one, to override what the checkpoint says.
+        subfolder: Where the autoencoder is within a repo or folder. By default "vae" and then the top are tried.
+        variant: Such as "fp16". A variant that is the only one is found by itself.
+        revision: A branch, tag or commit on the hub.
+        token: For gated and private repos. The stored login is the default.
+        cache_dir: Instead of the usual hub cache.
+        local_files_only: Use the cache, and no network.
+        force_download: Download even what is cached.
+
+    Raises:
+        CheckpointError: With the file and the cause.
+    """
+    place = _device(device)
+    precision = None if dtype == "auto" else _dtype(dtype)
+    online = dict(zip(_HUB_OPTIONS, (revision, token, cache_dir, local_files_only, force_download)))
+    label, checkpoint = _open(source, like, config, subfolder, variant, online)
+    with files.blaming(label):
+        return checkpoint.load(place, precision)
+
+
+def inspect(
+    source: Source,
+    *,
+    like: str | None = None,
+    config: Config = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    **hub_options: Any,
+) -> CheckpointInfo:
+    """Check a checkpoint and describe it without reading its weights. The arguments are those of `load`."""
+    if unknown := sorted(set(hub_options) - set(_HUB_OPTIONS)):
+        raise UsageError(f"inspect has no argument {unknown[0]!r}.")
+    checkpoint = _open(source, like, config, subfolder, variant, hub_options)[1]
+    model, elements = checkpoint.model, collections.Counter[torch.dtype]()
+    for tensor in checkpoint.tensors.values():
+        elements[tensor.dtype] += tensor.numel()
+    return CheckpointInfo(
+        family=model.arch.family,
+        layout=checkpoint.layout,
+        dtype=elements.most_common(1)[0][0],
+        parameters=sum(p.numel() for p in model.parameters()),
+        size_bytes=sum(n * dtype.itemsize for dtype, n in elements.items()),
+        latent_channels=model.latent_channels,
+        spatial_factor=model.spatial_factor,
+        temporal_factor=model.temporal_factor,
+        parts=tuple(half for half in ("encoder", "decoder") if getattr(model, half) is not None),
+        has_statistics=model.arch.statistics() is not None or getattr(model, "bn", None) is not None,
+        candidates=checkpoint.candidates,
+        config=model.arch.to_config(),
+    )
+
+
+def create(
+    name: str, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None, **overrides: Any
+) -> Autoencoder:
+    """A model with fresh random weights, in training mode.
+
+    Args:
+        name: A name from `list_models`.
+        device: torch's default device by default.
+        dtype: torch's default dtype by default.
+        **overrides: Keys of the model's diffusers config, such as `base_dim=16`.
+    """
+    config = dict(record_of(name).config)
+    known = type(arch_of(config)).keys()
+    if unknown := sorted(set(overrides) - set(known)):
+        raise UsageError(f"{name} has no config key {unknown[0]!r}. Its keys are: {', '.join(known)}.")
+    # Lists that only say "the usual block" for each stage follow a new number of stages.
+    if isinstance(widths := overrides.get("block_out_channels"), list | tuple):
+        usual = arch_of(config).to_config()
+        config |= {key: usual[key][:1] * len(widths) for key in ("down_block_types", "up_block_types")}
+    arch = arch_of(config | overrides)
+    with torch.get_default_device() if device is None else _device(device):
+        model = build(arch)
+    return model if dtype is None else model.to(_dtype(dtype))
+
+
+def _open(
+    source: Source, like: str | None, config: Config, subfolder: str | None, variant: str | None, online: dict[str, Any]
+) -> tuple[str, Checkpoint]:
+    record = None if like is None else record_of(like)
+    overrides = dict(config) if isinstance(config, Mapping) else {} if config is None else _config_at(Path(config))
+    if isinstance(source, Mapping):
+        label, container, stored = "The state dict", files.of_mapping(source), None
+    else:
+        found, published = _locate(source, subfolder, variant, online)
+        label, stored = str(found.weights), files.read_json(found.config) if found.config else None
+        container, record = files.open_file(found.weights), record or (None if stored else published)
+    with files.blaming(label):
+        return label, Checkpoint(container, stored, overrides, record)
+
+
+def _config_at(path: Path) -> dict[str, Any]:
+    return files.read_json(path / folders.CONFIG if path.is_dir() else path)
+
+
+def _locate(
+    source: object, subfolder: str | None, variant: str | None, online: dict[str, Any]
+) -> tuple[folders.Found, Record | None]:
+    """The files, and the record that they are known to belong to."""
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise UsageError(f"Expected a model's name, a hub repo, a path or a state dict, not {source!r:.80}.")
+    path = Path(os.path.expanduser(source))
+    if os.path.lexists(path):
+        return folders.find_on_disk(path, subfolder, variant), None
+    if isinstance(source, str) and (record := RECORDS.get(source)):
+        if record.repo is None:
+            return folders.Found(DATA / f"{record.name}.safetensors", None), None
+        return hub.download(record.repo, None, subfolder, variant, online), record
+    match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", source) if isinstance(source, str) else None
+    if match is None or match[1].lower().endswith(folders.EXTENSIONS) or (match[2] and path.parent.is_dir()):
+        hint = suggestion(source) if isinstance(source, str) and path.name == source else ""
+        raise NotFoundError(f"{source}: there is no such file, folder or model.{hint}")
+    repo, inside = match.groups()
+    file = inside if inside and inside.lower().endswith(folders.EXTENSIONS) else None
+    found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
+    published = hub.known(repo)
+    return found, published if published and published.original and file in (None, published.original[1]) else None
+
+
+def _device(device: torch.device | str | None) -> torch.device:
+    try:
+        return torch.empty(0, device="cpu" if device is None else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UsageError(f"The device {device!r} is not available: {str(error).splitlines()[0][:120]}") from None
+
+
+def _dtype(dtype: object) -> torch.dtype:
+    if dtype is None:
+        return torch.float32
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise UsageError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
+    return dtype

@@ -1,0 +1,246 @@
+"""The causal autoencoder of CogVideoX. Its norms and resamplers see one chunk, so its result depends on the cuts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from .._arch import Arch, require, require_activation, require_each, require_groups, require_layers, require_widths, scaled
+from .._autoencoder import Autoencoder
+from .._cache import Cache
+from .._chunking import Direction, Scheduled, Timing
+from .._latents import Statistics
+from .._layers.carry import Carry
+from .._layers.conv import conv
+from .._layers.norms import modulated_norm, norm
+from .._layers.reshape import pick_frames
+from .._recompute import Block, checkpointed
+from .._rows.graph import Map, join, rowwise
+
+Carried = tuple[Map, Cache | None]
+DOWN_BLOCK, UP_BLOCK = "CogVideoXDownBlock3D", "CogVideoXUpBlock3D"
+
+
+@dataclass(frozen=True)
+class CogVideoXArch(Arch):
+    family = "cogvideox"
+    config_class = "AutoencoderKLCogVideoX"
+    causal = True
+    unknown_statistics: ClassVar[dict[str, Any]] = {"scaling_factor": None}
+
+    in_channels: int = 3
+    out_channels: int = 3
+    down_block_types: tuple[str, ...] = (DOWN_BLOCK,) * 4
+    up_block_types: tuple[str, ...] = (UP_BLOCK,) * 4
+    block_out_channels: tuple[int, ...] = (128, 256, 256, 512)
+    latent_channels: int = 16
+    layers_per_block: int = 3
+    act_fn: str = "silu"
+    norm_eps: float = 1e-6
+    norm_num_groups: int = 32
+    temporal_compression_ratio: float = 4
+    sample_height: int = 480
+    sample_width: int = 720
+    scaling_factor: float | None = 1.15258426
+    shift_factor: float | None = None
+    latents_mean: tuple[float, ...] | None = None
+    latents_std: tuple[float, ...] | None = None
+    force_upcast: bool = True
+    use_quant_conv: bool = False
+    use_post_quant_conv: bool = False
+    invert_scale_latents: bool = False
+
+    def check(self) -> None:
+        widths = self.block_out_channels
+        require_widths(in_channels=self.in_channels, out_channels=self.out_channels)
+        require_widths(block_out_channels=widths, latent_channels=self.latent_channels)
+        require_layers("layers_per_block", self.layers_per_block)
+        require_each("down_block_types", self.down_block_types, len(widths), [DOWN_BLOCK])
+        require_each("up_block_types", self.up_block_types, len(widths), [UP_BLOCK])
+        require_activation("act_fn", self.act_fn)
+        require_groups(self.norm_num_groups, widths)
+        ratio = self.temporal_compression_ratio
+        require(ratio >= 1 and self.temporal_stages <= 3, f"chunks of 8 frames cannot be compressed by {ratio}")
+
+    @property
+    def temporal_stages(self) -> int:
+        """The encoder's finest and the decoder's coarsest stages resample time too."""
+        return min(int(self.temporal_compression_ratio).bit_length(), len(self.block_out_channels)) - 1
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        return self.in_channels, self.latent_channels, self.out_channels
+
+    @property
+    def spatial_factor(self) -> int:
+        return 2 ** (len(self.block_out_channels) - 1)
+
+    @property
+    def timing(self) -> Timing:
+        return Scheduled(2**self.temporal_stages)
+
+    def stage_widths(self, direction: Direction) -> Sequence[int]:
+        return self.block_out_channels
+
+    def statistics(self) -> Statistics | None:
+        return scaled(self.scaling_factor, self.shift_factor, self.latents_mean, self.latents_std)
+
+
+class CausalConv(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv3d(inputs, outputs, 3, padding=(0, 1, 1))
+
+    def forward(self, x: Map, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache, history="copies")
+        return carry.conv(self.conv, x), carry.cache
+
+
+class SpatialNorm(nn.Module):
+    """A group norm, scaled and shifted by maps of the latents. They are computed at the latents' size."""
+
+    def __init__(self, arch: CogVideoXArch, width: int) -> None:
+        super().__init__()
+        self.norm_layer = nn.GroupNorm(arch.norm_num_groups, width, eps=1e-6)
+        self.conv_y = nn.ModuleDict({"conv": nn.Conv3d(arch.latent_channels, width, 1)})
+        self.conv_b = nn.ModuleDict({"conv": nn.Conv3d(arch.latent_channels, width, 1)})
+
+    def forward(self, x: Map, z: Map, activation: str) -> Map:
+        frames, latents = x.shape[2], z.shape[2]
+        alone = frames % 2  # An odd chunk's first frame has the first latent frame to itself.
+        z = pick_frames(z, [0] * alone + [alone + t * (latents - alone) // (frames - alone) for t in range(frames - alone)])
+        return modulated_norm(self.norm_layer, x, conv(self.conv_y["conv"], z), conv(self.conv_b["conv"], z), activation)
+
+
+class Residual(Block):
+    """With group norms in the encoder, and with spatial norms, which need the latents, in the decoder."""
+
+    def __init__(self, arch: CogVideoXArch, inputs: int, outputs: int, spatial: bool) -> None:
+        super().__init__()
+        self.activation = arch.act_fn
+        self.norm1, self.norm2 = (
+            SpatialNorm(arch, width) if spatial else nn.GroupNorm(arch.norm_num_groups, width, eps=arch.norm_eps)
+            for width in (inputs, outputs)
+        )
+        self.conv1 = CausalConv(inputs, outputs)
+        self.conv2 = CausalConv(outputs, outputs)
+        self.conv_shortcut = nn.Conv3d(inputs, outputs, 1) if inputs != outputs else None
+
+    @checkpointed
+    def forward(self, x: Map, z: Map | None = None, cache: Cache | None = None) -> Carried:
+        def normed(layer: nn.Module, h: Map) -> Map:
+            return norm(layer, h, self.activation) if z is None else layer(h, z, self.activation)
+
+        carry = Carry(self, cache)
+        h = carry.block(self.conv1, normed(self.norm1, x))
+        h = carry.block(self.conv2, normed(self.norm2, h))
+        return conv(self.conv_shortcut, x) + h, carry.cache
+
+
+def average_pairs(x: Tensor) -> Tensor:
+    """An odd chunk keeps its first frame."""
+    alone = x.shape[2] % 2
+    pairs = (x[:, :, alone::2] + x[:, :, alone + 1 :: 2]) / 2
+    return join([x[:, :, :1], pairs], 2) if alone else pairs
+
+
+class Downsample(Block):
+    def __init__(self, width: int, temporal: bool) -> None:
+        super().__init__()
+        self.temporal = temporal
+        self.conv = nn.Conv2d(width, width, 3, stride=2)
+
+    @checkpointed
+    def forward(self, x: Map) -> Map:
+        if self.temporal and x.shape[2] > 1:
+            x = rowwise(average_pairs, x, copies=0.5)
+        return conv(self.conv, x, pad=(0, 1))
+
+
+class Upsample(Block):
+    def __init__(self, width: int, temporal: bool) -> None:
+        super().__init__()
+        self.temporal = temporal
+        self.conv = nn.Conv2d(width, width, 3, padding=1)
+
+    @checkpointed
+    def forward(self, x: Map) -> Map:
+        # The convolution acts on each frame alone, so frames are repeated after it. An odd chunk's first is not.
+        y, frames = conv(self.conv, x, upsample=True), x.shape[2]
+        return pick_frames(y, [t // 2 for t in range(frames % 2, 2 * frames)]) if self.temporal else y
+
+
+class Stage(nn.Module):
+    def __init__(
+        self, arch: CogVideoXArch, inputs: int, outputs: int, blocks: int, spatial: bool, **resamplers: nn.Module
+    ) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(Residual(arch, outputs if j else inputs, outputs, spatial) for j in range(blocks))
+        self.resamplers = tuple(resamplers)
+        for name, resampler in resamplers.items():
+            self.add_module(name, nn.ModuleList([resampler]))
+
+    def forward(self, x: Map, *z: Map, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        x = carry.block(self.resnets, x, *z)
+        for name in self.resamplers:
+            x = getattr(self, name)[0](x)
+        return x, carry.cache
+
+
+class Encoder(nn.Module):
+    def __init__(self, arch: CogVideoXArch) -> None:
+        super().__init__()
+        widths = arch.block_out_channels
+        self.conv_in = CausalConv(arch.in_channels, widths[0])
+        self.down_blocks = nn.ModuleList()
+        for i, width in enumerate(widths):
+            closing = {"downsamplers": Downsample(width, i < arch.temporal_stages)} if i < len(widths) - 1 else {}
+            self.down_blocks.append(Stage(arch, widths[max(i - 1, 0)], width, arch.layers_per_block, False, **closing))
+        self.mid_block = Stage(arch, widths[-1], widths[-1], 2, False)
+        self.norm_out = nn.GroupNorm(arch.norm_num_groups, widths[-1], eps=1e-6)
+        self.conv_out = CausalConv(widths[-1], 2 * arch.latent_channels)
+
+    def forward(self, x: Map, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        x = carry.block(self.mid_block, carry.block(self.down_blocks, carry.block(self.conv_in, x)))
+        return carry.block(self.conv_out, norm(self.norm_out, x, "silu")), carry.cache
+
+
+class Decoder(nn.Module):
+    def __init__(self, arch: CogVideoXArch) -> None:
+        super().__init__()
+        widths, blocks = arch.block_out_channels[::-1], arch.layers_per_block + 1
+        self.conv_in = CausalConv(arch.latent_channels, widths[0])
+        self.mid_block = Stage(arch, widths[0], widths[0], 2, True)
+        self.up_blocks = nn.ModuleList()
+        for i, width in enumerate(widths):
+            closing = {"upsamplers": Upsample(width, i < arch.temporal_stages)} if i < len(widths) - 1 else {}
+            self.up_blocks.append(Stage(arch, widths[max(i - 1, 0)], width, blocks, True, **closing))
+        self.norm_out = SpatialNorm(arch, widths[-1])
+        self.conv_out = CausalConv(widths[-1], arch.out_channels)
+
+    def forward(self, z: Map, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        x = carry.block(self.up_blocks, carry.block(self.mid_block, carry.block(self.conv_in, z), z), z)
+        return carry.block(self.conv_out, self.norm_out(x, z, "silu")), carry.cache
+
+
+class CogVideoX(Autoencoder):
+    arch: CogVideoXArch
+    _halves: ClassVar[tuple[Any, Any]] = (Encoder, Decoder)
+
+    def __init__(self, arch: CogVideoXArch) -> None:
+        super().__init__(arch)
+        latents = arch.latent_channels
+        self.encoder, self.decoder = (half(arch) for half in self._halves)
+        self.quant_conv = nn.Conv3d(2 * latents, 2 * latents, 1) if arch.use_quant_conv else None
+        self.post_quant_conv = nn.Conv3d(latents, latents, 1) if arch.use_post_quant_conv else None
+
+    def _encode_chunk(self, x: Map, cache: Cache | None) -> Carried:
+        h, cache = self.encoder(x, cache=cache)
+        return conv(self.quant_conv, h), cache
+
+    def _decode_chunk(self, z: Map, cache: Cache | None) -> Carried:
+        return self.decoder(conv(self.post_quant_conv, z), cache=cache)
