@@ -77,6 +77,9 @@ def test_a_seed_gives_diffusers_sample(kind, no_grad):
     vae = small(kind)
     x = pixels(vae)
     ours, theirs = vae.encode(x), oracle(vae).encode(x).latent_dist
-    for seeded in (lambda: torch.Generator().manual_seed(3), lambda: [torch.Generator().manual_seed(n) for n in (4, 5)]):
+    for seeded in (
+        lambda: torch.Generator().manual_seed(3),
+        lambda: [torch.Generator().manual_seed(n) for n in (4, 5)],
+    ):
         close(ours.sample(seeded()), theirs.sample(seeded()))
     close(ours.kl(), theirs.kl().reshape(2, -1).sum(1))

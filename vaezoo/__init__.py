@@ -8,6 +8,7 @@ from ._registry import list_models
 
 if _TYPE_CHECKING:
     from ._autoencoder import Autoencoder
+    from ._dataset import LatentDataset
     from ._latents import Posterior
     from ._loading import CheckpointInfo, create, inspect, load
     from ._saving import save
@@ -18,6 +19,7 @@ __all__ = [
     "BudgetError",
     "CheckpointError",
     "CheckpointInfo",
+    "LatentDataset",
     "Posterior",
     "PrecisionError",
     "ShapeError",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Autoencoder": "_autoencoder",
     "CheckpointInfo": "_loading",
+    "LatentDataset": "_dataset",
     "Posterior": "_latents",
     "create": "_loading",
     "inspect": "_loading",

@@ -2,17 +2,22 @@
 
 import contextlib
 import os
+import platform
+import re
 import uuid
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from ._errors import WriteError
 
+_HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path`, and rename it to `path` once the block has written it and it is on disk."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.partial")
+    temporary = path.with_name(f".{_HOST}-{os.getpid()}-{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
@@ -26,3 +31,15 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def sweep(folder: Path) -> None:
+    """Remove what killed processes of this machine left half-written in `folder`."""
+    for file in folder.glob(f".{_HOST}-*.partial") if os.name == "posix" else ():
+        match = re.fullmatch(r"\.\w+-(\d{1,9})-\w+\.partial", file.name)
+        try:
+            os.kill(int(match[1]) if match else os.getpid(), 0)  # Signal 0 only asks whether the process exists.
+        except ProcessLookupError:
+            file.unlink(missing_ok=True)
+        except PermissionError:
+            continue

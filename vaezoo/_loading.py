@@ -19,7 +19,7 @@ from ._registry import DATA, RECORDS, Record, record_of, suggestion
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
 @dataclass(frozen=True)
@@ -82,9 +82,9 @@ def load(
     Raises:
         CheckpointError: With the file and the cause.
     """
-    place = _device(device)
+    place = usable_device(device)
     precision = None if dtype == "auto" else _dtype(dtype)
-    online = dict(zip(_HUB_OPTIONS, (revision, token, cache_dir, local_files_only, force_download)))
+    online = dict(zip(HUB_OPTIONS, (revision, token, cache_dir, local_files_only, force_download)))
     label, checkpoint = _open(source, like, config, subfolder, variant, online)
     with files.blaming(label):
         return checkpoint.load(place, precision)
@@ -100,7 +100,7 @@ def inspect(
     **hub_options: Any,
 ) -> CheckpointInfo:
     """Check a checkpoint and describe it without reading its weights. The arguments are those of `load`."""
-    if unknown := sorted(set(hub_options) - set(_HUB_OPTIONS)):
+    if unknown := sorted(set(hub_options) - set(HUB_OPTIONS)):
         raise UsageError(f"inspect has no argument {unknown[0]!r}.")
     checkpoint = _open(source, like, config, subfolder, variant, hub_options)[1]
     model, elements = checkpoint.model, collections.Counter[torch.dtype]()
@@ -142,7 +142,7 @@ def create(
         usual = arch_of(config).to_config()
         config |= {key: usual[key][:1] * len(widths) for key in ("down_block_types", "up_block_types")}
     arch = arch_of(config | overrides)
-    with torch.get_default_device() if device is None else _device(device):
+    with torch.get_default_device() if device is None else usable_device(device):
         model = build(arch)
     return model if dtype is None else model.to(_dtype(dtype))
 
@@ -190,7 +190,7 @@ def _locate(
     return found, published if published and published.original and file in (None, published.original[1]) else None
 
 
-def _device(device: torch.device | str | None) -> torch.device:
+def usable_device(device: torch.device | str | None) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if device is None else device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from . import _shapes
 from ._arch import Arch
 from ._cache import Cache, below, under
-from ._chunking import Direction
+from ._chunking import Direction, Timing
 from ._compiling import CompiledSteps
 from ._errors import ShapeError, UsageError
 from ._latents import Statistics
@@ -54,6 +54,9 @@ class Network(nn.Module):
     def _statistics(self) -> Statistics | None:
         return self.arch.statistics()
 
+    def _timing(self) -> Timing:
+        return self.arch.timing
+
     def _config(self) -> dict[str, Any]:
         return self.arch.to_config()
 
@@ -83,7 +86,7 @@ class Network(nn.Module):
         hooked = is_hooked(entry) or is_hooked(modules[0])
         device = like.device if like is not None and hooked else entry.weight.device
         dtype = input_dtype(entry, torch.float32 if like is None else like.dtype, device)
-        output = _shapes.cropped(_shapes.output_shape(arch, direction, shape, first), size)
+        output = _shapes.cropped(_shapes.output_shape(arch, direction, shape, first, self._timing()), size)
         if direction == "encode" and arch.variational:
             output = (output[0], 2 * output[1], *output[2:])
         stages = arch.stage_widths(direction)
@@ -99,7 +102,7 @@ class Network(nn.Module):
             compiled=compiled,
             modules=modules,
             direction=direction,
-            timing=arch.timing,
+            timing=self._timing(),
             shape=shape,
             output_shape=output,
             factor=arch.spatial_factor,
@@ -128,17 +131,18 @@ class Network(nn.Module):
         self, direction: Direction, x: Tensor, cache: Cache, options: Options, clamp: bool = True
     ) -> tuple[Tensor, Cache]:
         """One step of a stream. The caller's cache is keyed from the model, as `decoder.conv_in`."""
-        half, timing = HALVES[direction][0], self.arch.timing
+        half, timing = HALVES[direction][0], self._timing()
         self._check_stream(direction, x, cache, options)
         own = below(cache, half) or {}
         if _WAITING in own:
             x = torch.cat([own.pop(_WAITING).to(x), x], 2)
         usable, first = timing.usable(direction, x.shape[2], not own), not own
         job = self._job(direction, (*x.shape[:2], usable, *x.shape[3:]), options, x, clamp=clamp, first=first)
-        y, new = x.new_empty(job.output_shape, dtype=job.dtype, device=options.output_device or job.device), own
         if usable:
             y, kept = routes.run(job, x[:, :, :usable], own)
-            new = dict(kept or {})
+        else:
+            y, kept = x.new_empty(job.output_shape, dtype=job.dtype, device=options.output_device or job.device), own
+        new = dict(kept or {})
         if own and new.keys() != own.keys():
             raise UsageError("The cache lacks entries or has foreign ones. Pass on what this model's last step gave.")
         if usable < x.shape[2]:
@@ -156,7 +160,7 @@ class Network(nn.Module):
         if f"{half}.{_CLOSED}" in cache:
             raise ShapeError(
                 "This model's result depends on its chunks, and this stream began with too few frames to go on. "
-                f"Give the first step at least {self.arch.timing.later(direction)}, usually one more."
+                f"Give the first step at least {self._timing().later(direction)}, usually one more."
             )
         entry = cache.get(f"{half}.conv_in", cache.get(f"{half}.conv_in.conv"))
         if entry is None or not all(key.startswith(f"{half}.") for key in cache):

@@ -91,7 +91,9 @@ def _dc(factor: int, latents: int, flavour: str, scale: float) -> Record:
         }
     name = f"dc-ae-f{factor}c{latents}-{flavour}"
     repo, summary = f"mit-han-lab/{name}", ("dc", f"{factor}x{factor}", latents)
-    return Record(name, config, summary, "See the model card", f"{repo}-diffusers", None, False, (repo, "model.safetensors"))
+    return Record(
+        name, config, summary, "See the model card", f"{repo}-diffusers", None, False, (repo, "model.safetensors")
+    )
 
 
 _APACHE = "Apache-2.0"
@@ -194,7 +196,9 @@ _RECORDS = (
     ),
     _cogvideox("cogvideox-2b-vae", _APACHE, "zai-org/CogVideoX-2b"),
     _cogvideox("cogvideox-5b-vae", "CogVideoX's own", "zai-org/CogVideoX-5b", scaling_factor=0.7),
-    _cogvideox("cogvideox1.5-vae", "CogVideoX's own", "zai-org/CogVideoX1.5-5B", scaling_factor=0.7, invert_scale_latents=True),
+    _cogvideox(
+        "cogvideox1.5-vae", "CogVideoX's own", "zai-org/CogVideoX1.5-5B", scaling_factor=0.7, invert_scale_latents=True
+    ),
     _dc(32, 32, "sana-1.0", 0.41407),
     _dc(32, 32, "sana-1.1", 0.41407),
     _dc(32, 32, "in-1.0", 0.3189),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._atomic import replacing
+from ._atomic import replacing, sweep
 from ._autoencoder import Autoencoder
 from ._checkpoints import folders, mapping, metadata, tensorfile
 from ._checkpoints.checkpoint import check, skeleton
@@ -29,7 +29,9 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "diffuser
             and the latent statistics. `.pt`, `.pth`, `.bin` and `.ckpt` hold the tensors alone.
         layout: "diffusers", or the family's own: "ldm" or "bfl", "wan", "sat", "efficientvit".
     """
-    inner = next((m for m in model.modules() if isinstance(m, Autoencoder)), None) if isinstance(model, nn.Module) else None
+    inner = (
+        next((m for m in model.modules() if isinstance(m, Autoencoder)), None) if isinstance(model, nn.Module) else None
+    )
     if inner is None:
         raise UsageError(f"save takes a vaezoo model, not {type(model).__name__}.")
     path, own = Path(os.path.expanduser(path)), LAYOUTS[inner.arch.family]
@@ -38,12 +40,15 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "diffuser
         raise CheckpointError(f"The {inner.arch.family} family has no layout {layout!r}. It has: {choices}.")
     single = path.suffix.lower() in folders.EXTENSIONS
     if path.exists() and path.is_dir() == single:
-        raise WriteError(f"{path}: is a {'folder' if single else 'file'}, where a {'file' if single else 'folder'} is to go.")
+        raise WriteError(
+            f"{path}: is a {'folder' if single else 'file'}, where a {'file' if single else 'folder'} is to go."
+        )
     if layout != "diffusers" and not single:
         raise CheckpointError(f"{path}: the {layout} layout is one file. End its name with .safetensors.")
     weights, config = _weights(inner), inner._config()
     if layout != "diffusers":
         weights = mapping.to_theirs(weights, own[layout](weights, inner.arch))
+    sweep(path.parent if single else path)
     if not single:
         _write_folder(path, weights, config)
         return

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arch import Arch
-from ._chunking import Direction
+from ._chunking import Direction, Timing
 from ._errors import InputTypeError, ShapeError
 
 Shape = tuple[int, ...]
@@ -65,10 +65,12 @@ def valid_pixels(arch: Arch, shape: Shape, pad: bool) -> Shape:
     return (*shape[:2], timing.next_safe(frames), *shape[3:])
 
 
-def output_shape(arch: Arch, direction: Direction, shape: Shape, first: bool = True) -> Shape:
+def output_shape(
+    arch: Arch, direction: Direction, shape: Shape, first: bool = True, timing: Timing | None = None
+) -> Shape:
     """What a pass gives. The channels of an encoding are those of the latents."""
     factor = arch.spatial_factor
-    frames = [arch.timing.total(direction, shape[2], first)] if len(shape) == 5 else []
+    frames = [(timing or arch.timing).total(direction, shape[2], first)] if len(shape) == 5 else []
     if direction == "encode":
         return (shape[0], arch.channels[1], *frames, shape[-2] // factor, shape[-1] // factor)
     return (shape[0], arch.channels[2], *frames, shape[-2] * factor, shape[-1] * factor)

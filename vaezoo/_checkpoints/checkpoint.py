@@ -131,7 +131,9 @@ def check(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
         shapes = f"its shape is {tuple(found[wrong[0]].shape)} where {tuple(expected[wrong[0]].shape)} is needed"
         raise CheckpointError(line(wrong, "has the misshapen tensor {}: " + shapes))
     if wrong := [name for name in found if not (found[name].is_floating_point() or _is_counter(name))]:
-        raise CheckpointError(line(wrong, f"has the tensor {{}} as {found[wrong[0]].dtype}; quantised weights do not load"))
+        raise CheckpointError(
+            line(wrong, f"has the tensor {{}} as {found[wrong[0]].dtype}; quantised weights do not load")
+        )
 
 
 def _squeezed(tensor: Tensor) -> list[int]:

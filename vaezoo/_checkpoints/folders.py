@@ -22,7 +22,10 @@ class Found(NamedTuple):
 
 def weight_names(variant: str | None) -> list[str]:
     tag = f".{variant}" if variant else ""
-    forms = [(f"{STEM}{tag}.{e}", f"{STEM}.{e}.index{tag}.json", f"{STEM}{tag}.{e}.index.json") for e in ("safetensors", "bin")]
+    forms = [
+        (f"{STEM}{tag}.{e}", f"{STEM}.{e}.index{tag}.json", f"{STEM}{tag}.{e}.index.json")
+        for e in ("safetensors", "bin")
+    ]
     return list(dict.fromkeys(name for names in forms for name in names))
 
 
@@ -63,5 +66,7 @@ def find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Foun
     if len(others) == 1 and not variant:
         return Found(others[0], files.get(CONFIG))
     if variant or not others:
-        raise NotFoundError(f"{folder}: holds no autoencoder weights{f' of the variant {variant!r}' if variant else ''}.")
+        raise NotFoundError(
+            f"{folder}: holds no autoencoder weights{f' of the variant {variant!r}' if variant else ''}."
+        )
     raise CheckpointError(f"{folder}: holds several checkpoints ({', '.join(f.name for f in others[:5])}). Name one.")

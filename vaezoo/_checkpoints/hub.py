@@ -42,7 +42,11 @@ class _Repo:
     def download(self, file: str | None, subfolder: str | None, variant: str | None) -> Found:
         record = known(self.name)
         if record and file is None and subfolder is None:
-            if record.original and record.repo != record.original[0] and self.name.lower() == record.original[0].lower():
+            if (
+                record.original
+                and record.repo != record.original[0]
+                and self.name.lower() == record.original[0].lower()
+            ):
                 file = record.original[1]
             else:
                 subfolder = record.subfolder or ""
@@ -51,7 +55,9 @@ class _Repo:
                 return Found(weights, None)
         else:
             for place in ["vae", ""] if subfolder is None else [subfolder]:
-                if found := find(self.fetch, place, [variant] if variant else [None, "fp16", "bf16"], needs_config=True):
+                if found := find(
+                    self.fetch, place, [variant] if variant else [None, "fp16", "bf16"], needs_config=True
+                ):
                     return found
         if self.unreachable:
             raise NotFoundError(
@@ -59,7 +65,10 @@ class _Repo:
                 "or load a local file or folder."
             )
         wanted = file or f"autoencoder{f' of the variant {variant!r}' if variant else ''} in the diffusers layout"
-        raise NotFoundError(f"{self.name}: has no {wanted}. Give subfolder=, or name a file: '{self.name}/FILE'.")
+        raise NotFoundError(
+            f"{self.name}: the hub has no {wanted} there. Give subfolder=, or name a file as '{self.name}/FILE'. "
+            "A mirror may also lack the repo."
+        )
 
     def fetch(self, name: str) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download
@@ -91,4 +100,6 @@ class _Repo:
             return None
         except Exception as error:  # The HTTP client, and so its errors, changes between versions of the library.
             cause = " ".join(str(error).split())[:200]
-            raise NotFoundError(f"{self.name}: downloading {name} failed ({cause}). Check the token, and retry.") from error
+            raise NotFoundError(
+                f"{self.name}: downloading {name} failed ({cause}). Check the token, and retry."
+            ) from error

@@ -35,7 +35,9 @@ class Shapes:
     def count(self, start: str, limit: int = MAX_LAYERS + 2) -> int:
         total = count(self.tensors, start)
         if total > limit:
-            raise CheckpointError(f"has a surplus tensor: it numbers {start} up to {total - 1}, and the limit is {limit}")
+            raise CheckpointError(
+                f"has a surplus tensor: it numbers {start} up to {total - 1}, and the limit is {limit}"
+            )
         return total
 
     def stages(self, half: str) -> list[str]:
@@ -54,7 +56,9 @@ class Shapes:
         encodes, decodes = (half in self.halves for half in _STAGES)
         inputs = self.size(f"encoder.conv_in{suffix}", 1) if encodes else self.size(f"decoder.conv_out{suffix}")
         outputs = self.size(f"decoder.conv_out{suffix}") if decodes else inputs
-        latents = self.size(f"decoder.conv_in{suffix}", 1) if decodes else self.size(f"encoder.conv_out{suffix}") // moments
+        latents = (
+            self.size(f"decoder.conv_in{suffix}", 1) if decodes else self.size(f"encoder.conv_out{suffix}") // moments
+        )
         return {"in_channels": inputs, "out_channels": outputs, "latent_channels": latents}
 
     def quant_convs(self) -> Config:
@@ -74,7 +78,10 @@ def _kl(shapes: Shapes, base: Config) -> Config:
         "decoder_layers_per_block": None if shapes.depth(last) == depth else shapes.depth(last),
         "mid_block_add_attention": any(shapes.has(f"{half}.mid_block.attentions") for half in shapes.halves),
     }
-    for half, key, kinds in (("encoder", "down_block_types", kl.DOWN_BLOCKS), ("decoder", "up_block_types", kl.UP_BLOCKS)):
+    for half, key, kinds in (
+        ("encoder", "down_block_types", kl.DOWN_BLOCKS),
+        ("decoder", "up_block_types", kl.UP_BLOCKS),
+    ):
         config[key] = [kinds[shapes.has(f"{_STAGES[half]}.{i}.attentions")] for i in range(len(widths))]
     if (statistics := shapes.tensors.get("bn.running_mean")) is not None:
         area = statistics.numel() // max(1, config["latent_channels"])

@@ -44,7 +44,9 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
             elif tensor.ndim and len(tensor) and len(tensor) % len(pair.parts) == 0:
                 renamed += zip((_rename(name, pair.theirs, part) for part in pair.parts), tensor.chunk(len(pair.parts)))
             else:
-                raise CheckpointError(f"{name} is misshapen: {tuple(tensor.shape)} is not {len(pair.parts)} equal parts")
+                raise CheckpointError(
+                    f"{name} is misshapen: {tuple(tensor.shape)} is not {len(pair.parts)} equal parts"
+                )
         weights = unique(renamed)
     return dict(weights)
 

@@ -59,13 +59,17 @@ class Pickle:
     def _learn(self, message: str) -> None:
         """The loader names one obstacle at a time."""
         if blocked := re.search(r"GLOBAL (\S+) whose module", message):
-            raise CheckpointError(f"is a pickle that tries to call {blocked[1]}. Nothing was run; do not trust this file")
+            raise CheckpointError(
+                f"is a pickle that tries to call {blocked[1]}. Nothing was run; do not trust this file"
+            )
         if unknown := re.search(r"Unsupported global: GLOBAL (\S+)", message):
             name = unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}"
             if name not in self._placeholders:
                 return self._stand_in(name)
         if filled := re.search(r"Can only (append|extend|SETITEM).*Placeholder(\d+)", message):
-            list(self._placeholders.values())[int(filled[2])].container = OrderedDict if filled[1] == "SETITEM" else list
+            list(self._placeholders.values())[int(filled[2])].container = (
+                OrderedDict if filled[1] == "SETITEM" else list
+            )
             return None
         cause = message.partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise CheckpointError(f"is a pickle that torch's weights-only loader refuses ({cause[:120]})")

@@ -77,7 +77,9 @@ def _main(prefixes: set[str]) -> str:
     chosen = {p for p in chosen if p.endswith(("first_stage_model.", "vae."))} or chosen
     if len(chosen) > 1:
         first, second = sorted(chosen)[:2]
-        raise CheckpointError(f"holds several autoencoders, under {first!r} and {second!r}. Load a dict with one of them")
+        raise CheckpointError(
+            f"holds several autoencoders, under {first!r} and {second!r}. Load a dict with one of them"
+        )
     return chosen.pop()
 
 

@@ -4,6 +4,7 @@ import ctypes
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -40,8 +41,16 @@ def read(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
         return {name: file.get_tensor(name) for name in names}
 
 
-def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+class Pieces(NamedTuple):
+    """A tensor too large to hold: `like` is its twin on the meta device, and `data` yields its bytes in order."""
+
+    like: Tensor
+    data: Iterable[bytes]
+
+
+def write(path: Path, values: Mapping[str, Tensor | Pieces], metadata: Mapping[str, str]) -> None:
     """The library's own writer needs NumPy, which vaezoo does not, and a CPU copy of every tensor at once."""
+    tensors = {name: value.like if isinstance(value, Pieces) else value for name, value in values.items()}
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # Widest first keeps each aligned.
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     offset = 0
@@ -55,8 +64,12 @@ def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            dense = tensors[name].detach().cpu().contiguous()
-            file.write(raw_bytes(dense))
+            value = values[name]
+            if isinstance(value, Pieces):
+                file.writelines(value.data)
+            else:
+                dense = value.detach().cpu().contiguous()
+                file.write(raw_bytes(dense))
 
 
 def raw_bytes(dense: Tensor) -> memoryview:

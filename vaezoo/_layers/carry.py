@@ -26,7 +26,9 @@ class Carry:
         if child is None:
             return x
         name = self._name(child)
-        blocks = [(f"{name}.{i}", b) for i, b in enumerate(child)] if isinstance(child, nn.ModuleList) else [(name, child)]
+        blocks = (
+            [(f"{name}.{i}", b) for i, b in enumerate(child)] if isinstance(child, nn.ModuleList) else [(name, child)]
+        )
         for path, block in blocks if only is None else [blocks[only]]:
             x, cache = block(x, *context, cache=below(self._old, path))
             if self.cache is not None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._latents import widen
-from .._rows.graph import Map, Rows, rowwise, summarize, whole
+from .._rows.graph import Map, Rows, prefers_channels_last, rowwise, summarize, whole
 from .leaves import is_plain, may_overwrite
 
 ACTIVATIONS = ("silu", "swish", "mish", "gelu", "relu")
@@ -60,6 +60,8 @@ def norm(layer: nn.Module, x: Map, activation: str | None = None) -> Map:
     ours = is_plain(layer, PixelNorm, RMSNorm, nn.GroupNorm, nn.BatchNorm2d)
 
     def apply(band: Tensor) -> Tensor:
+        if isinstance(layer, nn.GroupNorm) and prefers_channels_last(band.device) and band.stride(1) == 1:
+            band = _centred(band, layer.num_groups) if ours else band.contiguous()
         return _activate(layer(band), activation, ours)
 
     if not isinstance(x, Rows):
@@ -87,6 +89,14 @@ def _activate(x: Tensor, name: str | None, fresh: bool) -> Tensor:
         return F.gelu(x)
     function = {"silu": F.silu, "swish": F.silu, "mish": F.mish, "relu": F.relu}[name.lower()]
     return function(x, inplace=fresh and may_overwrite(x))
+
+
+def _centred(x: Tensor, groups: int) -> Tensor:
+    """Each group less its mean, which a group norm cannot tell. torch's channels-last kernel sums raw squares."""
+    if x.itemsize < 4:  # Their own rounding is the larger error.
+        return x
+    means = x.detach().mean(list(range(2, x.ndim)), keepdim=True).unflatten(1, (groups, -1))
+    return x - means.mean(2, keepdim=True).expand_as(means).flatten(1, 2)
 
 
 def _scratch(x: Rows, activation: str | None, wide_copies: int) -> float:

@@ -180,7 +180,11 @@ def scratch_bytes(weight_shape: tuple[int, ...], shape: tuple[int, ...], upsampl
     taps = weight_shape[2] if len(weight_shape) == 5 else 1
     clips, frames = (shape[0], shape[2]) if taps > 1 else (1, torch.Size(shape[2:-2]).numel() * shape[0])
     down, across, hop = -(-shape[-2] // TILE), -(-shape[-1] // TILE), TILE // 2 if upsample else TILE
-    products, read, written = len(_matrices(upsample).kernel), (frames + taps - 1) * down * across, frames * down * across
+    products, read, written = (
+        len(_matrices(upsample).kernel),
+        (frames + taps - 1) * down * across,
+        frames * down * across,
+    )
     framed = (frames + taps - 1) * (down * hop + 2) * (across * hop + 2) * inputs
     tiles, total, result = read * products * inputs, written * products * outputs, written * TILE * TILE * outputs
     # Each table has an index and a factor per entry, and embedding_bag keeps a few numbers per sum.

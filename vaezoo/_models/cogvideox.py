@@ -6,7 +6,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from .._arch import Arch, require, require_activation, require_each, require_groups, require_layers, require_widths, scaled
+from .._arch import (
+    Arch,
+    require,
+    require_activation,
+    require_each,
+    require_groups,
+    require_layers,
+    require_widths,
+    scaled,
+)
 from .._autoencoder import Autoencoder
 from .._cache import Cache
 from .._chunking import Direction, Scheduled, Timing
@@ -109,8 +118,12 @@ class SpatialNorm(nn.Module):
     def forward(self, x: Map, z: Map, activation: str) -> Map:
         frames, latents = x.shape[2], z.shape[2]
         alone = frames % 2  # An odd chunk's first frame has the first latent frame to itself.
-        z = pick_frames(z, [0] * alone + [alone + t * (latents - alone) // (frames - alone) for t in range(frames - alone)])
-        return modulated_norm(self.norm_layer, x, conv(self.conv_y["conv"], z), conv(self.conv_b["conv"], z), activation)
+        z = pick_frames(
+            z, [0] * alone + [alone + t * (latents - alone) // (frames - alone) for t in range(frames - alone)]
+        )
+        return modulated_norm(
+            self.norm_layer, x, conv(self.conv_y["conv"], z), conv(self.conv_b["conv"], z), activation
+        )
 
 
 class Residual(Block):

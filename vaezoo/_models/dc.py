@@ -63,7 +63,14 @@ class DCArch(Arch):
         """The stages of the "encoder" or "decoder", finest first. Longer lists than needed are cut, as in diffusers."""
         count = len(self.encoder_block_out_channels)
         columns = []
-        for key in ("block_out_channels", "layers_per_block", "block_types", "qkv_multiscales", "norm_types", "act_fns"):
+        for key in (
+            "block_out_channels",
+            "layers_per_block",
+            "block_types",
+            "qkv_multiscales",
+            "norm_types",
+            "act_fns",
+        ):
             value = getattr(self, f"{half}_{key}", "rms_norm" if key == "norm_types" else "silu")
             columns.append((value,) * count if isinstance(value, str) else value)
             require_each(f"{half}_{key}", columns[-1][: None if key == "block_out_channels" else count], count)

@@ -7,7 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._arch import Arch, require, require_activation, require_each, require_groups, require_layers, require_widths, scaled
+from .._arch import (
+    Arch,
+    require,
+    require_activation,
+    require_each,
+    require_groups,
+    require_layers,
+    require_widths,
+    scaled,
+)
 from .._autoencoder import Autoencoder
 from .._cache import Cache
 from .._chunking import Direction
@@ -35,7 +44,7 @@ class _Common(Arch):
     act_fn: str = "silu"
     latent_channels: int = 4
     norm_num_groups: int = 32
-    sample_size: int | tuple[int, ...] = 32
+    sample_size: int | tuple[int, ...] | None = 32
     use_quant_conv: bool = True
     use_post_quant_conv: bool = True
     mid_block_add_attention: bool = True
@@ -95,7 +104,7 @@ class Flux2Arch(_Common):
     block_out_channels: tuple[int, ...] = (128, 256, 512, 512)
     layers_per_block: int = 2
     latent_channels: int = 32
-    sample_size: int | tuple[int, ...] = 1024
+    sample_size: int | tuple[int, ...] | None = 1024
     batch_norm_eps: float = 1e-4
     batch_norm_momentum: float = 0.1
     patch_size: tuple[int, ...] = (2, 2)

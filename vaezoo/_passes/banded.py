@@ -15,6 +15,9 @@ from .._rows.graph import Graph, Rows, Summary, Tap, gather, laid_out, rowwise
 from .._rows.schedule import Output, Schedule
 from .job import Canvas, Chunk, Job
 
+MARGIN, SMALL_TENSORS = 1.03, 16 << 10
+"""For what the count leaves out: scales per channel, index tables, and the odd bytes of each allocation."""
+
 
 class Plan(NamedTuple):
     """How finely a pass is cut. Every plan gives the same values."""
@@ -62,7 +65,8 @@ def stream(job: Job, plan: Plan, x: Tensor) -> Iterator[Tensor]:
 
 
 def peak(job: Job, plan: Plan, given: tuple[int, ...], cache: Cache | None, limit: float = math.inf) -> int:
-    """The most bytes that `run` holds on any rank for an input of the shape `given`. Raises `OverLimit` past `limit`."""
+    """The most bytes that `run` holds on any rank, for an input shaped `given`. Raises `OverLimit` past `limit`."""
+    limit = (limit - SMALL_TENSORS) / MARGIN
     x = torch.empty(min(plan.samples, given[0]), *given[1:], dtype=job.dtype, device="meta")
     chunks, own = job.chunks(not cache, plan.span), borders_of(job)
     # The chunks between the second and the last all cost what the second does.
@@ -79,7 +83,7 @@ def peak(job: Job, plan: Plan, given: tuple[int, ...], cache: Cache | None, limi
             part = x.new_empty(shape)
             kept, size = _run_chunk(job, plan, borders, chunk, part, kept, cache is not None, None, limit - padding)
             most = max(most, size + padding)
-    return most
+    return int(most * MARGIN) + SMALL_TENSORS
 
 
 def _share_of(entry: Tensor, own: Borders, other: Borders) -> Tensor:
@@ -106,7 +110,7 @@ def _run_chunk(
     write: Callable[[Tensor, int], None] | None,
     limit: float = math.inf,
 ) -> tuple[Cache, int]:
-    """Run one chunk, or with no `write` only count its bytes. Empties the dict `cache`; returns the next and the peak."""
+    """Run a chunk, or with no `write` only count its bytes. Empties `cache`; returns the next one and the peak."""
     graph = Graph(job.device, job.dtype, plan.weight_limit, job.options.wrap in ("width", "both"))
     keep = wanted or not chunk.last
     # After the first chunk the tensors are this loop's own, and each row is read before it is replaced.
@@ -135,7 +139,9 @@ def _run_chunk(
     if not gathered:
         outputs.append(Output(y, write or (lambda band, row: None)))
     owned = list(old.values()) if private and not keep else []
-    schedule = Schedule(graph, outputs, gathered, plan.band, borders, owned=owned, dry=not write, limit=limit - resident)
+    schedule = Schedule(
+        graph, outputs, gathered, plan.band, borders, owned=owned, dry=not write, limit=limit - resident
+    )
     schedule.run()
     if not write:
         return {key: torch.empty(c.shape, device="meta") for key, c in canvases.items()}, schedule.peak + resident

@@ -271,5 +271,7 @@ def _needed(graph: Graph, targets: Sequence[Rows | Summary]) -> list[Rows | Summ
     needed = set(targets)
     for node in reversed(graph.nodes):
         if node in needed:
-            needed.update([node.source] if isinstance(node, Summary) else [*(x for x, _ in node.inputs), *node.summaries])
+            needed.update(
+                [node.source] if isinstance(node, Summary) else [*(x for x, _ in node.inputs), *node.summaries]
+            )
     return [node for node in graph.nodes if node in needed]

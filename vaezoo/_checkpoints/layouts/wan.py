@@ -35,10 +35,14 @@ def _flat(names: Collection[str]) -> Iterator[Pair]:
     """Wan 2.1: one list per half. Ours is the same in the encoder."""
     yield Pair("encoder.down_blocks", "encoder.downsamples")
     total = count(names, "decoder.upsamples.#")
-    blocks = count(names, "decoder.up_blocks.#.resnets.#") or min(numbers(names, "decoder.upsamples.#.resample") or [total])
+    blocks = count(names, "decoder.up_blocks.#.resnets.#") or min(
+        numbers(names, "decoder.upsamples.#.resample") or [total]
+    )
     for k in range(max(total, count(names, "decoder.up_blocks.#") * (blocks + 1))):
         i, j = divmod(k, blocks + 1)
-        yield Pair(f"decoder.up_blocks.{i}.{f'resnets.{j}' if j < blocks else 'upsamplers.0'}", f"decoder.upsamples.{k}")
+        yield Pair(
+            f"decoder.up_blocks.{i}.{f'resnets.{j}' if j < blocks else 'upsamplers.0'}", f"decoder.upsamples.{k}"
+        )
 
 
 def wan(names: Collection[str], arch: Arch | None) -> Layout:

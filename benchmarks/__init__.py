@@ -1,0 +1,1 @@
+"""vaezoo beside diffusers: `python -m benchmarks --help`."""

@@ -1,0 +1,33 @@
+"""Ways to watch a call without changing its route."""
+
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Operations(TorchDispatchMode):
+    """Records each operator's name and arguments, and the most elements of any result."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.largest = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.calls.append((func.overloadpacket.__name__, args))
+        if not func.is_view:
+            self.largest = max([self.largest, *(t.numel() for t in tree_leaves(result) if hasattr(t, "numel"))])
+        return result
+
+    def count(self, name):
+        return sum(name in called for called, _ in self.calls)
+
+
+class Graphs:
+    """A `torch.compile` backend that notes the size of each graph."""
+
+    def __init__(self):
+        self.sizes = []
+
+    def __call__(self, graph, inputs):
+        self.sizes.append(len(graph.graph.nodes))
+        return graph.forward
