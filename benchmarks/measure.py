@@ -62,8 +62,12 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large convolutions and matrix products."""
     rates, scale = [], 1 if device.type == "cpu" else 4
     for width in (128, 256, 512):
-        x = torch.randn(scale**2, width, 64, 64, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
-        weight = torch.randn(width, width, 3, 3, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
+        x = torch.randn(scale**2, width, 64, 64, device=device, dtype=dtype).contiguous(
+            memory_format=torch.channels_last
+        )
+        weight = torch.randn(width, width, 3, 3, device=device, dtype=dtype).contiguous(
+            memory_format=torch.channels_last
+        )
         square = torch.randn(4 * width * scale, 4 * width * scale, device=device, dtype=dtype)
         for fn, flops in (
             (functools.partial(F.conv2d, x, weight, padding=1), 18 * x.numel() * width),

@@ -148,7 +148,10 @@ def test_the_posterior_is_alike_in_every_family(kind):
         assert posterior.kl().tolist() == [0, 0]
     else:
         normal = torch.distributions.Normal
-        close(posterior.kl(), torch.distributions.kl_divergence(normal(posterior.mean, posterior.std), normal(0, 1)).flatten(1).sum(1))
+        close(
+            posterior.kl(),
+            torch.distributions.kl_divergence(normal(posterior.mean, posterior.std), normal(0, 1)).flatten(1).sum(1),
+        )
 
 
 @pytest.mark.parametrize("logvar", [12.0, -10.0])
@@ -168,7 +171,10 @@ def test_normalize_follows_the_config_and_inverts(name):
     else:
         mean, std = (
             torch.tensor(values).view(-1, *[1] * (z.ndim - 2))
-            for values in (config.get("latents_mean") or config.get("shift_factor") or 0, config.get("latents_std") or 1)
+            for values in (
+                config.get("latents_mean") or config.get("shift_factor") or 0,
+                config.get("latents_std") or 1,
+            )
         )
         expected = (z - mean) / std * config.get("scaling_factor", 1)
     vae.to(torch.bfloat16)  # This must not round the statistics.

@@ -135,7 +135,12 @@ def test_a_hook_on_a_block_sees_whole_tensors(no_grad):
 
 @pytest.mark.parametrize(
     ("device", "dtype", "cudnn", "expected"),
-    [("cuda", torch.bfloat16, 91002, True), ("cuda", torch.bfloat16, 91500, False), ("cuda", torch.float32, 91002, False), ("mps", torch.float32, 0, True)],
+    [
+        ("cuda", torch.bfloat16, 91002, True),
+        ("cuda", torch.bfloat16, 91500, False),
+        ("cuda", torch.float32, 91002, False),
+        ("mps", torch.float32, 0, True),
+    ],
 )
 def test_video_takes_2d_kernels_where_3d_ones_are_broken(device, dtype, cudnn, expected):
     assert direct.distrusts_conv3d(torch.device(device), dtype, cudnn) == expected

@@ -9,7 +9,18 @@ from vaezoo._layers import attention
 from vaezoo._passes import planner
 
 from .spies import Operations
-from .zoo import close, every_causal, every_family, every_model, gradients, latents, loss_of, pixels, same_gradients, small
+from .zoo import (
+    close,
+    every_causal,
+    every_family,
+    every_model,
+    gradients,
+    latents,
+    loss_of,
+    pixels,
+    same_gradients,
+    small,
+)
 
 both_ways = pytest.mark.parametrize("direction", ["encode", "decode"])
 WIDE = {
@@ -80,7 +91,9 @@ def test_the_estimate_bounds_the_measured_peak_closely(kind, wide, dtype, latent
 @both_ways
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
-    short, long = (working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(8, 8))) for n in (7, 71))
+    short, long = (
+        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(8, 8))) for n in (7, 71)
+    )
     assert long <= 1.05 * short
 
 
@@ -187,7 +200,9 @@ def test_the_output_goes_to_the_device_asked_for(kind):
             assert vae.decode(latents(vae), output_device="meta").is_meta
 
 
-@pytest.mark.parametrize(("text", "size"), [("1GiB", 2**30), ("1.5 gb", 15 * 10**8), ("512MiB", 2**29), ("99", 99), (7e3, 7000)])
+@pytest.mark.parametrize(
+    ("text", "size"), [("1GiB", 2**30), ("1.5 gb", 15 * 10**8), ("512MiB", 2**29), ("99", 99), (7e3, 7000)]
+)
 def test_budgets_are_bytes_or_text(text, size):
     assert planner.parse_bytes(text) == size
 

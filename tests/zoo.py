@@ -22,7 +22,7 @@ DC = {
 SMALL = {
     "kl": ("sd15-vae", KL),
     "flux2": ("flux2-vae", KL | {"latent_channels": 4}),
-    "wan": ("wan2.1-vae", WAN),
+    "wan": ("wan2.1-vae", WAN | {"scale_factor_spatial": 4}),
     "qwen": ("qwen-image-vae", WAN),
     "wan22": ("wan2.2-vae", WAN | {"decoder_base_dim": 16, "scale_factor_spatial": 8}),
     "cogvideox": ("cogvideox-5b-vae", KL | {"latent_channels": 4}),
@@ -92,7 +92,7 @@ def oracle(vae):
 
 
 def loss_of(recon, posterior=None):
-    weights = noise(*recon.shape[1:], seed=7)
+    weights = noise(*recon.shape[1:], seed=7).to(recon.device)
     return (recon.float() * weights).square().mean() + (0 if posterior is None else 1e-3 * posterior.kl().mean())
 
 

@@ -1,5 +1,6 @@
 """Compiles a model's steps. The loop over chunks stays in Python, so graphs do not grow with a clip's length."""
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,9 @@ class CompiledSteps:
 
     def __init__(self, functions: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._recipe = functions, args, kwargs
+        # A model meets several kinds of chunk, each with and without gradients, which soon makes the usual 8 graphs.
+        if "recompile_limit" in inspect.signature(torch.compile).parameters:
+            kwargs = {"recompile_limit": 64} | kwargs
         self._compiled = {name: torch.compile(_own_copy(fn), *args, **kwargs) for name, fn in functions.items()}
 
     def __getitem__(self, name: str) -> Callable[..., Any]:

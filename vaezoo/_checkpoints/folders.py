@@ -57,7 +57,7 @@ def find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Foun
     if not folder.is_dir():
         raise NotFoundError(f"{folder}: there is no such folder.")
     files = {file.name.lower(): file for file in sorted(folder.iterdir()) if not file.name.startswith(".")}
-    present = [part for name in files if name.startswith(STEM) for part in name.split(".")[1:]]
+    present = [part for name in files if name.startswith(STEM) and "-of-" not in name for part in name.split(".")[1:]]
     variants = [variant] if variant else [None, *dict.fromkeys(present)]
     if found := find(lambda name: files.get(name.lower()), "", variants, needs_config=False):
         return found

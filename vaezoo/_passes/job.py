@@ -68,9 +68,9 @@ class Job(NamedTuple):
             start, output_start = start + size, output_start + output
         return chunks
 
-    def widest(self, chunks: Sequence[Chunk]) -> int:
+    def widest(self, chunks: Sequence[Chunk], history: int = 0) -> int:
         """About the elements of one sample's largest activation."""
-        frames = max(max(chunk.frames, chunk.output_frames) for chunk in chunks)
+        frames = history + max(max(chunk.frames, chunk.output_frames) for chunk in chunks)
         return math.ceil(math.prod(self.latent_sides) * self.factor**2 * frames * self.widths[0])
 
     def take(self, x: Tensor, chunk: Chunk) -> Tensor:

@@ -99,7 +99,7 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
         if cache is None:  # A clip in one chunk needs no cache, only a few rows of every frame.
             spans.append(job.shape[2])
     widest = job.widest(job.chunks(not cache, spans[0])) * job.dtype.itemsize
-    together = streaming or cache is not None or _mixes_samples(job)
+    together = streaming or cache is not None or mixes_samples(job)
     samples = job.shape[0] if together else max(1, min(job.shape[0], (16 if cpu else 1) * band // widest))
     # Speed must not cost more memory than the plain pass would take.
     band = min(band, max(samples * widest // 16, SMALL_BAND)) if cpu else band
@@ -114,5 +114,5 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
         weight_limit = min(weight_limit, 64 * band)
 
 
-def _mixes_samples(job: Job) -> bool:
+def mixes_samples(job: Job) -> bool:
     return any(isinstance(m, nn.BatchNorm2d) and m.training for module in job.modules for m in module.modules())

@@ -1,5 +1,6 @@
 """Decides between the plain and the banded route, and checks what comes out."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .._cache import Cache
 from .._errors import PrecisionError, UsageError
+from .._layers.direct import avoids_conv3d
 from .._layers.leaves import autocasts, has_hooks, is_eager, is_hooked
 from .._recompute import with_deferred_gradient
 from . import banded, plain, planner
@@ -25,10 +27,15 @@ def run(job: Job, x: Tensor, cache: Cache | None = None) -> tuple[Tensor, Cache 
     weights = [p for module in job.modules for p in module.parameters() if p.requires_grad]
     wanted = torch.is_grad_enabled() and bool(weights or any(t.requires_grad for t in (x, *(cache or {}).values())))
     with torch.set_grad_enabled(wanted):
-        if not _in_bands(job, x, cache):
+        if wanted and cache is None and len(x) > 1 and _too_large(job, x, cache) and not planner.mixes_samples(job):
+            one = job._replace(shape=(1, *job.shape[1:]), output_shape=(1, *job.output_shape[1:]))
+            y = torch.cat([run(one, sample)[0] for sample in x.split(1)])
+        elif not _in_bands(job, x, cache):
             y, cache = plain.run(job, x, cache)
         elif wanted and (job.options.max_memory is not None or job.options.group is not None):
             y, cache = _deferred(job, x, cache, weights)
+        elif wanted:  # The plain loop around banded chunks can still checkpoint each of them.
+            y, cache = plain.run(job._replace(step=functools.partial(_banded_step, job), compiled=None), x, cache)
         else:
             y, cache = banded.run(job, planner.choose(job, tuple(x.shape), cache), x, cache)
     _check_finite(job, x, y)
@@ -76,16 +83,32 @@ def _in_bands(job: Job, x: Tensor, cache: Cache | None) -> bool:
         return True
     if not is_eager(x) or _hooked_block(job) is not None:
         return False
-    chunks = plain.chunks_of(job, not cache)
-    widest = len(x) * job.widest(chunks)
-    if widest * (3 if x.ndim == 5 and job.shape[2] > 1 else 1) >= MAX_ELEMENTS:  # History is joined to each chunk.
+    if _too_large(job, x, cache):
         return True
     if torch.is_grad_enabled():
         return False
     if job.compiled is None and not autocasts(job.device) and all(map(_is_ordinary, _modules(job))):
         return True
     free = planner.free_memory(job.device)
-    return free is not None and (16 if x.ndim == 5 else 6) * widest * job.dtype.itemsize > free
+    return free is not None and (12 if x.ndim == 5 else 6) * _widest(job, x, cache) * job.dtype.itemsize > free
+
+
+def _widest(job: Job, x: Tensor, cache: Cache | None) -> int:
+    """About the elements of the plain route's largest tensor. In a clip, that has two frames of history."""
+    history = 2 if x.ndim == 5 and (cache or job.shape[2] > 1) else 0
+    return len(x) * job.widest(plain.chunks_of(job, not cache), history)
+
+
+def _too_large(job: Job, x: Tensor, cache: Cache | None) -> bool:
+    stacks = x.ndim == 5 and avoids_conv3d(job.device, job.dtype)
+    return _widest(job, x, cache) * (3 if stacks else 1) >= MAX_ELEMENTS
+
+
+def _banded_step(job: Job, x: Tensor, cache: Cache | None) -> tuple[Tensor, Cache | None]:
+    frames = [job.timing.total(job.direction, x.shape[2], not cache)] if x.ndim == 5 else []
+    sides = [n * (job.factor if job.direction == "decode" else 1) for n in job.latent_sides]
+    part = job._replace(shape=tuple(x.shape), output_shape=(*job.output_shape[:2], *frames, *sides))
+    return banded.run(part, planner.choose(part, part.shape, cache), x, cache)
 
 
 def _modules(job: Job) -> Iterator[nn.Module]:

@@ -49,6 +49,8 @@ class _State:
     bands: deque[_Band] = field(default_factory=deque)
     cursors: dict[tuple[Rows, int], float] = field(default_factory=dict)
     """For each reader, the first row that it still needs."""
+    followers: list[Rows] = field(default_factory=list)
+    """Readers that shrink this map. They keep pace with the others, so that their result waits instead of it."""
     halos: list[_Band] = field(default_factory=list)
     kernel: Any = None
     outputs: list[Output] = field(default_factory=list)
@@ -121,6 +123,8 @@ class Schedule:
         state.step = max(node.op.tile, 2 ** int(math.log2(max(rows, 1))))
         for index, (x, _) in enumerate(node.inputs):
             self._states[x].cursors[node, index] = -math.inf
+        if [reach for _, reach in node.inputs] == [Reach()] and not node.summaries and 2 * node.row_bytes <= widest:
+            self._states[node.inputs[0][0]].followers.append(node)
         for summary in node.summaries:
             self._readers[summary] = self._readers.get(summary, 0) + 1
         return state
@@ -138,6 +142,10 @@ class Schedule:
             for x, reach in node.inputs:
                 self._advance(x, reach.rows(state.done, stop)[1])
             self._compute(node, state, stop)
+            for index, (x, _) in enumerate(node.inputs):
+                source = self._states[x]
+                for follower in source.followers if node not in source.followers else ():
+                    self._advance(follower, source.cursors[node, index])
 
     def _compute(self, node: Rows, state: _State, stop: int) -> None:
         op, start = node.op, state.done

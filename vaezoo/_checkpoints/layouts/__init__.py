@@ -23,5 +23,5 @@ def for_reading(family: str, names: Collection[str]) -> Layout:
 def name_of(family: str, names: Collection[str]) -> str:
     if not any(part in name for name in names for part in (".mid.", ".middle.", ".op_list.")):
         return "diffusers"
-    nested = any(name.startswith(("bn.", "encoder.quant_conv.", "decoder.post_quant_conv.")) for name in names)
+    nested = any(name.startswith(("encoder.quant_conv.", "decoder.post_quant_conv.")) for name in names)
     return "bfl" if family == "kl" and nested else next(iter(LAYOUTS[family]))

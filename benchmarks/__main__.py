@@ -1,0 +1,65 @@
+"""Measure vaezoo beside diffusers, at the published widths."""
+
+import argparse
+import gc
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from . import measure, memory, report, speed
+from .rows import rows
+
+RUNNERS = {
+    "scaling": speed.scaling,
+    "precompute": speed.precompute,
+    "memory": memory.bounded,
+    "checkpointing": memory.checkpointing,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="small sizes and no compiling; the targets are not for these")
+    add("--rows", default="", metavar="REGEX", help="only the rows whose key matches, as in speed/qwen")
+    add("--list", action="store_true", help="print the rows' keys")
+    add("--device", type=torch.device, default="cpu")
+    add("--dtype", choices=["float32", "bfloat16"], help="default: both, if the device has bfloat16")
+    add("--repeats", type=int, default=3)
+    add("--tuned", nargs="*", choices=["channels-last", "compiled"], help="diffusers at its best (default: both)")
+    add("--no-tiling-error", dest="tiling_error", action="store_false", help="spare the memory rows a tiled pass")
+    add("--json", type=Path, default=Path("runs/benchmark.json"), help="rows already there are kept or replaced")
+    args = parser.parse_args()
+    if args.tuned is None:
+        args.tuned = ["channels-last", "compiled"][: 1 if args.quick else 2]
+    chosen = [row for row in rows(args.device.type == "cuda", args.quick) if re.search(args.rows, row.key)]
+    if not chosen or args.repeats < 1:
+        parser.error("no row matches; see --list" if not chosen else "--repeats must be at least 1")
+    if args.list:
+        print("\n".join(row.key for row in chosen))
+        return
+    if args.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device")
+    machine = measure.machine(args.device)
+    results = json.loads(args.json.read_text()) if args.json.exists() else {"machine": machine, "rows": {}}
+    if results["machine"] != machine:
+        parser.error(f"{args.json} is of another machine or version; choose another --json")
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in [args.dtype] if args.dtype else ["float32", "bfloat16"][: 1 + machine["bfloat16"]]:
+        dtype = getattr(torch, name)
+        results.setdefault("limit_flops", {})[name] = measure.best_rate(args.device, dtype)
+        for row in (row for row in chosen if name == "float32" or row.section in ("speed", "quick") or args.dtype):
+            found = RUNNERS.get(row.section, speed.compare)(row, args, args.device, dtype)
+            target = (
+                row.target if name == "float32" or row.section != "speed" else 3 if args.device.type == "cuda" else 1
+            )
+            results["rows"][f"{row.key}/{name}"] = row._asdict() | {"dtype": name, "target": target} | found
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+            print(f"{row.key}/{name}: {found['ratio']:.2f}", flush=True)
+            gc.collect()
+    print(report.tables(results))
+
+
+main()

@@ -1,0 +1,76 @@
+"""The models and calls that are compared. Weights are random: they do not change the time."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor, nn
+
+import vaezoo
+
+from .rows import Row
+
+Call = Callable[[Tensor], Tensor]
+
+
+def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Autoencoder:
+    torch.manual_seed(0)
+    return vaezoo.create(row.model, device=device, dtype=dtype).train(row.task == "train")
+
+
+def theirs(vae: vaezoo.Autoencoder, library: Any = diffusers) -> Any:
+    """diffusers' model, sharing the weights of ours."""
+    config = {key: list(value) if isinstance(value, tuple) else value for key, value in vae.arch.to_config().items()}
+    with torch.device("meta"):
+        model = getattr(library, config["_class_name"]).from_config(config)
+    model.load_state_dict(vae.state_dict(), assign=True)
+    return model.train(vae.training)
+
+
+def channels_last(model: nn.Module) -> Any:
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        if weight.ndim in (4, 5):
+            weight.data = weight.data.contiguous(
+                memory_format=torch.channels_last if weight.ndim == 4 else torch.channels_last_3d
+            )
+    return model
+
+
+def compiled(model: nn.Module) -> Any:
+    model = channels_last(model)
+    model.encoder.compile()
+    model.decoder.compile()
+    return model
+
+
+def input_of(vae: vaezoo.Autoencoder, row: Row) -> Tensor:
+    shape: Any = (row.batch, vae.pixel_channels, *[1] * (vae.causal and len(row.size) == 2), *row.size)
+    shape = vae.latent_shape(shape) if row.task == "decode" else shape
+    return (torch.rand(shape, generator=torch.Generator().manual_seed(1)) * 2 - 1).to(vae.device, vae.dtype)
+
+
+def call(model: Any, task: str, **options: Any) -> Call:
+    """The same work in either library. A training step is a forward and a backward pass."""
+    native = not isinstance(model, diffusers.ModelMixin)
+
+    def run(x: Tensor) -> Tensor:
+        with torch.set_grad_enabled(task == "train"):
+            if task == "encode":
+                result = model.encode(x, **options)[0]
+                return result if isinstance(result, Tensor) else result.mode()
+            y = model(x)[0] if task == "train" else model.decode(x, **options) if native else model.decode(x)[0]
+            if task == "train":
+                (y - x).square().mean().backward()
+                model.zero_grad()
+            return y.detach()
+
+    return run
+
+
+def disagreement(y: Tensor, expected: Tensor) -> float:
+    """The largest difference, over the larger of 1 and the largest value."""
+    gap = (y.float() - expected.float()).abs().max() / expected.float().abs().max().clamp_min(1)
+    return gap.nan_to_num(float("inf")).item()

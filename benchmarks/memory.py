@@ -1,0 +1,108 @@
+"""Peak memory, beside diffusers untiled and tiled."""
+
+import functools
+import weakref
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import vaezoo.diffusers
+
+from . import contenders, measure
+from .rows import Row
+
+
+class LiveTensors(TorchDispatchMode):
+    """Counts the bytes of the tensors that operators make. On the meta device that needs no memory and no time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._known: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor)):
+            if id(storage) not in given | self._known:
+                self._known.add(id(storage))
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+
+def counted(fn: Callable[[], Any]) -> int:
+    """The peak of live tensors on the meta device, with attention as a fused kernel has it: no matrix of scores."""
+    functional: Any = torch.nn.functional
+    attention = functional.scaled_dot_product_attention
+    functional.scaled_dot_product_attention = lambda query, key, value, *_, **__: query * key.sum() * value.sum()
+    try:
+        with LiveTensors() as tensors:
+            fn()
+    finally:
+        functional.scaled_dot_product_attention = attention
+    return tensors.peak
+
+
+def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """diffusers' peaks are counted, without workspaces. Ours are measured, with them. All include the output."""
+    shadow = contenders.ours(row, "meta", dtype)
+    model, blank = contenders.theirs(shadow), contenders.input_of(shadow, row)
+    untiled = counted(functools.partial(contenders.call(model, row.task), blank))
+    _enable_tiling(model)
+    found = {
+        "untiled_bytes": untiled,
+        "tiled_bytes": counted(functools.partial(contenders.call(model, row.task), blank)),
+    }
+
+    vae = contenders.ours(row, device, dtype)
+    x, task = contenders.input_of(vae, row), row.task
+    estimate: Any = functools.partial(vae.estimate_memory, task, x.shape)  # type: ignore[arg-type]
+
+    def run(**options: Any) -> tuple[int, tuple[float, torch.Tensor]]:
+        return measure.peak_memory(
+            lambda: measure.timed(lambda: contenders.call(vae, task, **options)(x), device), device
+        )
+
+    peak, (seconds, plain) = run()
+    result: dict[str, Any] = found | {"default_bytes": peak, "default_estimate": estimate(), "default_seconds": seconds}
+    budget = int(row.target * untiled) - plain.untyped_storage().nbytes()
+    if estimate() > budget:  # Otherwise the budget would choose the same plan.
+        try:
+            estimate(budget)
+        except vaezoo.BudgetError as error:
+            budget = int(error.minimum * 1.1)
+        peak, (seconds, y) = run(max_memory=budget)
+        result["difference"] = contenders.disagreement(y, plain)
+    result |= {"bytes": peak, "seconds": seconds, "ratio": peak / untiled}
+    if args.tiling_error:  # Our tiler gives diffusers' values, sooner.
+        tiler = _enable_tiling(contenders.theirs(vae, vaezoo.diffusers))
+        error_ = contenders.call(tiler, task)(x).float() - plain.float()
+        result["tiling_error"] = (error_.square().mean().sqrt() / plain.float().std()).item()
+    return result
+
+
+def _enable_tiling(model: Any) -> Any:
+    model.enable_tiling()
+    if hasattr(model, "tile_sample_min_size"):  # FLUX.1's own tile is the whole picture.
+        model.tile_sample_min_size, model.tile_latent_min_size = 512, 64
+    return model
+
+
+def checkpointing(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The counted peaks of a decoder's forward and backward pass, gradients of the weights included."""
+    vae, peaks = contenders.ours(row, "meta", dtype), []
+    z = contenders.input_of(vae, row).requires_grad_()
+    for enabled in (False, True):
+        vae.set_checkpointing(enabled).zero_grad()
+        peaks.append(counted(lambda: vae.decode(z).square().mean().backward()))
+    return {"plain_bytes": peaks[0], "bytes": peaks[1], "ratio": peaks[1] / peaks[0]}

@@ -1,0 +1,61 @@
+"""What is measured, and the targets."""
+
+from typing import NamedTuple
+
+FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
+COG, DC = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0"
+
+
+class Row(NamedTuple):
+    section: str
+    model: str
+    task: str
+    size: tuple[int, ...]
+    """Of the pixels: (H, W) or (T, H, W)."""
+    target: float
+    batch: int = 1
+
+    @property
+    def key(self) -> str:
+        size = "x".join(map(str, self.size)) + f"-batch{self.batch}" * (self.batch > 1)
+        return f"{self.section}/{self.model}/{self.task}/{size}"
+
+
+def _both(section: str, model: str, size: tuple[int, ...], encode: float, decode: float, batch: int = 1) -> list[Row]:
+    return [Row(section, model, "encode", size, encode, batch), Row(section, model, "decode", size, decode, batch)]
+
+
+def rows(gpu: bool, quick: bool) -> list[Row]:
+    image, clip, short = (
+        ((1024, 1024), (81, 480, 832), (49, 480, 720)) if gpu else ((512, 512), (17, 256, 256), (17, 128, 192))
+    )
+    pictures, clips = (FLUX, QWEN, DC), (WAN21, WAN22, COG)
+    side = 256 if gpu else 128
+    found = [
+        *_both("speed", FLUX, image, 1.8, 2.0),
+        *_both("speed", QWEN, image, 6, 7),
+        *_both("speed", WAN21, clip, 2, 2),
+        *_both("speed", WAN22, clip, 2, 2),
+        *_both("speed", COG, short, 2, 2.5),
+        *_both("speed", DC, image, 1.5, 1.6),
+        *(Row("training", model, "train", (2 * side, 2 * side), 3 if model == QWEN else 1.3) for model in pictures),
+        *(Row("training", model, "train", (9, side * 3 // 4, side * 3 // 4), 1.3) for model in (WAN21, COG)),
+        *(row for model in pictures for row in _both("small", model, (64, 64), 1, 1)),
+        *(row for model in clips for row in _both("small", model, (9, 64, 64), 1, 1)),
+        *(row for model in pictures for row in _both("batch", model, (side, side), 1, 1, 4)),
+        *(row for model in clips for row in _both("batch", model, (9, side // 2, side // 2), 1, 1, 2)),
+        Row("scaling", QWEN, "decode", (256, 256), 1.2),
+        Row("scaling", FLUX, "encode", (256, 256), 1.2),
+        Row("scaling", WAN21, "encode", (9, 128, 128), 1.2),
+        *_both("memory", QWEN, (1024, 1024), 0.1, 0.08),
+        *_both("memory", DC, (1024, 1024), 0.25, 0.25),
+        *_both("memory", FLUX, (1024, 1024), 0.45, 0.45),
+        *_both("memory", COG, (17, 256, 384), 0.35, 0.35),
+        *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
+        *(Row("checkpointing", model, "decode", (33, 480, 720), 0.25) for model in (WAN21, COG)),
+        Row("precompute", QWEN, "encode", image, 0.9, 16),
+    ]
+    if not quick:
+        return found
+    chosen = [row for row in found if row.section in ("speed", "training")]
+    return [row._replace(size=(9, 64, 64) if len(row.size) == 3 else (128, 128), section="quick") for row in chosen]

@@ -1,0 +1,114 @@
+"""Times, beside diffusers."""
+
+import contextlib
+import functools
+import io
+import math
+import statistics
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import vaezoo
+
+from . import contenders, measure
+from .rows import Row
+
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.25}
+TF32_TOLERANCE = 0.02
+"""CUDA convolves float32 with 10 bits of mantissa by default, and the benchmark changes no flag."""
+
+
+def compare(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    vae = contenders.ours(row, device, dtype)
+    x, plain = contenders.input_of(vae, row), contenders.theirs(vae)
+    models = {"diffusers": plain, "vaezoo": vae}
+    tuned = {"channels-last": contenders.channels_last, "compiled": contenders.compiled}
+    models |= {name: tuned[name](plain) for name in args.tuned if row.section in ("speed", "quick")}
+    calls = {name: functools.partial(contenders.call(model, row.task), x) for name, model in models.items()}
+    results: dict[str, Any] = {name: {"seconds": []} for name in calls}
+    tolerance = TF32_TOLERANCE if device.type == "cuda" and dtype == torch.float32 else TOLERANCE[dtype]
+
+    # The CPU tunes nothing by shape, so a corner of a large input warms it up. A compiler needs the real shape.
+    side = 2 if row.task == "decode" else 2 * vae.spatial_factor
+    corner = x[..., :side, :side] if device.type == "cpu" and row.section == "speed" else x
+    warm = {
+        name: measure.timed(call if name == "compiled" else functools.partial(call.func, corner), device)[0]
+        for name, call in calls.items()
+    }
+    expected = None
+    for round_ in range(args.repeats):
+        for name, call in calls.items():
+            timed = functools.partial(measure.timed, call, device)
+            if round_ == 0:
+                results[name]["peak_bytes"], (seconds, y) = measure.peak_memory(timed, device)
+            else:
+                seconds, y = timed()
+            expected = y if expected is None else expected
+            results[name]["difference"] = contenders.disagreement(y, expected)
+            if results[name]["difference"] > tolerance:
+                raise SystemExit(f"{row.key}: {name} differs from diffusers by {results[name]['difference']:.2g}")
+            results[name]["seconds"].append(seconds)
+    for result in results.values():
+        result["median"] = statistics.median(result["seconds"])
+        result["spread"] = (max(result["seconds"]) - min(result["seconds"])) / result["median"]
+    if "compiled" in results:
+        results["compiled"]["compile_seconds"] = warm["compiled"] - results["compiled"]["median"]
+        torch.compiler.reset()
+    own, others = results["vaezoo"]["median"], [r["median"] for name, r in results.items() if name != "vaezoo"]
+    found = {"contenders": results, "ratio": results["diffusers"]["median"] / own, "ratio_to_best": min(others) / own}
+    if row.section in ("speed", "quick"):
+        flops = measure.executed_flops(calls["vaezoo"])
+        found |= {"flops": flops, "share_of_limit": flops / own / measure.best_rate(device, dtype)}
+    return found
+
+
+def scaling(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Our time per pixel and frame at ten times the frames, or else the pixels, over that at the row's size."""
+    vae, costs = contenders.ours(row, device, dtype), []
+    larger = (10 * row.size[0] - 1, *row.size[1:]) if len(row.size) == 3 else (row.size[0] * 5 // 2, row.size[1] * 4)
+    for size in (row.size, row.size, larger):  # The first is the warm-up.
+        x = contenders.input_of(vae, row._replace(size=size))
+        seconds = measure.timed(functools.partial(contenders.call(vae, row.task), x), device)[0]
+        costs.append((seconds - _attention_seconds(vae, row.task, size, device, dtype)) / math.prod(size))
+    return {"larger": larger, "ratio": costs[2] / costs[1]}
+
+
+def _attention_seconds(
+    vae: vaezoo.Autoencoder, task: str, size: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> float:
+    """Of the one softmax attention, whose arithmetic is quadratic in a picture's pixels."""
+    if len(size) == 3:
+        return 0.0
+    width = vae.arch.stage_widths("encode" if task == "encode" else "decode")[-1]
+    tokens = torch.randn(1, 1, math.prod(size) // vae.spatial_factor**2, width, device=device, dtype=dtype)
+    return measure.timed(lambda: torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens), device)[0]
+
+
+def precompute(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The throughput of `vaezoo encode` on JPEG files, loading the model included, over that of a bare loop."""
+    from PIL import Image
+
+    from vaezoo._cli import main
+    from vaezoo._registry import DATA
+
+    vae, batch = contenders.ours(row, device, dtype), 1 if device.type == "cpu" else 8
+    count = row.batch * (1 if device.type == "cpu" else 64)
+    bare = functools.partial(contenders.call(vae, "encode"), contenders.input_of(vae, row._replace(batch=batch)))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        vaezoo.save(vae, folder / "model")
+        (folder / "in").mkdir()
+        for i in range(count):
+            Image.open(DATA / "sample.jpg").resize((row.size[1], row.size[0])).save(folder / "in" / f"{i}.jpg")
+        bare()
+        command = ["encode", *(str(folder / part) for part in ("model", "in", "out")), f"--device={device}"]
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            seconds, status = measure.timed(lambda: main([*command, f"--dtype={str(dtype)[6:]}"]), device)
+        if status:
+            raise SystemExit(f"{row.key}: the command failed")
+    loop = measure.timed(lambda: [bare() for _ in range(count // batch)], device)[0]
+    return {"items": count, "command_seconds": seconds, "loop_seconds": loop, "ratio": loop / seconds}

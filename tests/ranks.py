@@ -1,0 +1,123 @@
+"""What each process of test_distributed.py runs: `torchrun -m tests.ranks SCENARIO...`."""
+
+import copy
+import datetime
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .zoo import FAMILIES, SMALL, close, gradients, latents, loss_of, pixels, same_gradients, small
+
+CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
+DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
+
+
+def cases():
+    """Each case's model, and the call of each of two ranks."""
+    for kind in FAMILIES:
+        for case in ("same", "images", "lengths", "frozen encoder", "latents"):
+            vae = small(kind).to(DEVICE).train()
+            if case in ("images", "lengths") and not vae.causal:
+                continue
+            if case == "frozen encoder":
+                vae.encoder.requires_grad_(False)
+            frames = {"images": (None, None), "lengths": (1, 25)}.get(case, (9, 9))
+            if case == "latents":
+                yield f"{kind}, {case}", vae, [{"latents": latents(vae, 3, seed=n).to(DEVICE)} for n in range(2)]
+            else:
+                yield f"{kind}, {case}", vae, [{"x": pixels(vae, frames[n], seed=n).to(DEVICE)} for n in range(2)]
+
+
+def compare(wrap, backward=torch.Tensor.backward, tolerance=1e-4, cases=cases):
+    """Two steps, since DDP notices an unused weight only in the second."""
+    for name, vae, calls in cases():
+        alone = copy.deepcopy(vae)
+        for call in calls:
+            (loss_of(*alone(**call)) / 2).backward()
+        model = wrap(vae)
+        for _ in range(2):
+            model.zero_grad()
+            backward(loss_of(*model(**calls[dist.get_rank()])))
+        found = {
+            key: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for key, grad in gradients(vae).items()
+        }
+        expected = gradients(alone)
+        assert all(not grad.any() for key, grad in found.items() if key not in expected), name
+        same_gradients({key: found[key] for key in expected}, expected, tolerance)
+
+
+def ddp():
+    compare(DistributedDataParallel)
+
+
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    def by_block(vae):
+        for module in reversed(list(vae.modules())):
+            if type(module).__name__ in ("Residual", "Upsample", "Encoder", "Decoder"):
+                fully_shard(module)
+        return fully_shard(vae)
+
+    compare(fully_shard)
+    compare(by_block)
+    compare(lambda vae: by_block(vae.set_checkpointing(True)))
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=not CUDA)
+    compare(accelerator.prepare, accelerator.backward)
+
+
+def together():
+    """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
+    for kind in FAMILIES:
+        vae = small(kind).to(DEVICE).train()
+        alone, inputs = copy.deepcopy(vae), [pixels(vae, 17, batch=1, seed=n).to(DEVICE) for n in range(2)]
+        for x in inputs:
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                loss = loss_of(*alone(x)) / 2
+            loss.backward()
+        model = DistributedDataParallel(vae.set_checkpointing(True).compile(fullgraph=True, backend="aot_eager"))
+        for _ in range(2):
+            model.zero_grad()
+            with torch.autocast(DEVICE.type, torch.bfloat16):
+                recon, posterior = model(inputs[dist.get_rank()])
+            assert recon.dtype == torch.bfloat16
+            loss_of(recon, posterior).backward()
+        same_gradients(gradients(vae), gradients(alone), 0.05)  # bfloat16 has 8 bits.
+
+
+@torch.no_grad()
+def rows():
+    """One picture over all ranks: uneven shares, shares thinner than a halo, and fewer rows than ranks."""
+    group = dist.group.WORLD
+    for kind in SMALL:
+        vae = small(kind).to(DEVICE)
+        for height, options in [(7, {}), (5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (3, {}), (1, {})]:
+            x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
+            close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
+            close(vae.decode(z, group=group, **options), vae.decode(z, **options))
+        if vae.causal:
+            z = latents(vae, latent=(5, 3)).to(DEVICE)
+            head, cache = vae.decode_step(z[:, :, :3], {}, group=group)
+            assert max(entry.shape[-2] for entry in cache.values()) < 5 * 4
+            close(torch.cat([head, vae.decode_step(z[:, :, 3:], cache, group=group)[0]], 2), vae.decode(z))
+            close(torch.cat(list(vae.decode_stream(z, group=group)), 2), vae.decode(z))
+
+
+if __name__ == "__main__":
+    if CUDA:
+        torch.cuda.set_device(DEVICE)
+        torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group("nccl" if CUDA else "gloo", timeout=datetime.timedelta(minutes=4))
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()
+        dist.barrier()
+        print(f"{scenario} passed", flush=True)
+    dist.destroy_process_group()
