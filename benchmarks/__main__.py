@@ -29,7 +29,6 @@ def main() -> None:
     add("--dtype", choices=["float32", "bfloat16"], help="default: both, if the device has bfloat16")
     add("--repeats", type=int, default=3)
     add("--tuned", nargs="*", choices=["channels-last", "compiled"], help="diffusers at its best (default: both)")
-    add("--no-tiling-error", dest="tiling_error", action="store_false", help="spare the memory rows a tiled pass")
     add("--json", type=Path, default=Path("runs/benchmark.json"), help="rows already there are kept or replaced")
     args = parser.parse_args()
     if args.tuned is None:

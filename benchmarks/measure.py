@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
+from torch._C._profiler import ProfilerActivity, RecordScope
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -30,9 +30,15 @@ def peak_memory(fn: Callable[[], Any], device: torch.device | str = "cpu") -> tu
         torch.cuda.reset_peak_memory_stats()
         before, result = torch.cuda.memory_allocated(), fn()
         return torch.cuda.max_memory_allocated() - before, result
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as session:
+    # Below torch.profiler, to record allocations alone: recording every operator too would slow thin bands.
+    config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
+    torch.autograd._prepare_profiler(config, {ProfilerActivity.CPU})
+    torch.autograd._enable_profiler(config, {ProfilerActivity.CPU}, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    try:
         result = fn()
-    events = [event for event in session.profiler.kineto_results.events() if event.name() == "[memory]"]
+    finally:
+        recorded: Any = torch.autograd._disable_profiler()
+    events = [event for event in recorded.events() if event.name() == "[memory]"]
     live = most = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         live += event.nbytes()

@@ -84,11 +84,19 @@ def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
         peak, (seconds, y) = run(max_memory=budget)
         result["difference"] = contenders.disagreement(y, plain)
     result |= {"bytes": peak, "seconds": seconds, "ratio": peak / untiled}
-    if args.tiling_error:  # Our tiler gives diffusers' values, sooner.
-        tiler = _enable_tiling(contenders.theirs(vae, vaezoo.diffusers))
-        error_ = contenders.call(tiler, task)(x).float() - plain.float()
-        result["tiling_error"] = (error_.square().mean().sqrt() / plain.float().std()).item()
-    return result
+    return result | {"tiling_error": _tiling_error(row, x)}
+
+
+def _tiling_error(row: Row, x: torch.Tensor) -> float:
+    """The RMS difference over the plain result's deviation. A quarter of the width shows it sooner."""
+    config = vaezoo.create(row.model, device="meta").arch.to_config()
+    narrow = {key: [n // 4 for n in value] for key, value in config.items() if key.endswith("block_out_channels")}
+    narrow |= {key: config[key] // 4 for key in ("base_dim", "norm_num_groups") if key in config}
+    torch.manual_seed(0)
+    vae = vaezoo.create(row.model, device=x.device, dtype=x.dtype, **narrow).eval()
+    tiler = _enable_tiling(contenders.theirs(vae, vaezoo.diffusers))  # It gives diffusers' values, sooner.
+    plain, tiled = (contenders.call(model, row.task)(x).float() for model in (vae, tiler))
+    return ((tiled - plain).square().mean().sqrt() / plain.std()).item()
 
 
 def _enable_tiling(model: Any) -> Any:

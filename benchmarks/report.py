@@ -52,7 +52,7 @@ _FULL: Columns = {
 _MEMORY: Columns = {
     "diffusers": _gib("untiled_bytes"),
     "Tiled": _gib("tiled_bytes"),
-    "Tiling's error": lambda row: f"{row['tiling_error']:.0%}" if "tiling_error" in row else "not run",
+    "Tiling's error": lambda row: f"{row['tiling_error']:.0%}",
     "vaezoo": _gib("default_bytes"),
     "With a budget": _gib("bytes"),
     **_RATIO,

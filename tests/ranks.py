@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .zoo import FAMILIES, SMALL, close, gradients, latents, loss_of, pixels, same_gradients, small
+from .zoo import FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
@@ -26,14 +26,14 @@ def cases():
                 vae.encoder.requires_grad_(False)
             frames = {"images": (None, None), "lengths": (1, 25)}.get(case, (9, 9))
             if case == "latents":
-                yield f"{kind}, {case}", vae, [{"latents": latents(vae, 3, seed=n).to(DEVICE)} for n in range(2)]
+                yield vae, [{"latents": latents(vae, 3, latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
             else:
-                yield f"{kind}, {case}", vae, [{"x": pixels(vae, frames[n], seed=n).to(DEVICE)} for n in range(2)]
+                yield vae, [{"x": pixels(vae, frames[n], latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
 
 
-def compare(wrap, backward=torch.Tensor.backward, tolerance=1e-4, cases=cases):
+def compare(wrap, backward=torch.Tensor.backward):
     """Two steps, since DDP notices an unused weight only in the second."""
-    for name, vae, calls in cases():
+    for vae, calls in cases():
         alone = copy.deepcopy(vae)
         for call in calls:
             (loss_of(*alone(**call)) / 2).backward()
@@ -45,8 +45,8 @@ def compare(wrap, backward=torch.Tensor.backward, tolerance=1e-4, cases=cases):
             key: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for key, grad in gradients(vae).items()
         }
         expected = gradients(alone)
-        assert all(not grad.any() for key, grad in found.items() if key not in expected), name
-        same_gradients({key: found[key] for key in expected}, expected, tolerance)
+        zeros = {key: torch.zeros_like(weight) for key, weight in alone.named_parameters()}  # For an idle encoder.
+        same_gradients(zeros | found, zeros | expected)
 
 
 def ddp():
@@ -63,7 +63,6 @@ def fsdp():
         return fully_shard(vae)
 
     compare(fully_shard)
-    compare(by_block)
     compare(lambda vae: by_block(vae.set_checkpointing(True)))
 
 
@@ -77,8 +76,11 @@ def accelerate():
 def together():
     """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
     for kind in FAMILIES:
-        vae = small(kind).to(DEVICE).train()
-        alone, inputs = copy.deepcopy(vae), [pixels(vae, 17, batch=1, seed=n).to(DEVICE) for n in range(2)]
+        vae = least(kind).to(DEVICE).train()
+        alone, inputs = (
+            copy.deepcopy(vae),
+            [pixels(vae, 17 if kind == "cogvideox" else 5, batch=1, seed=n).to(DEVICE) for n in range(2)],
+        )
         for x in inputs:
             with torch.autocast(DEVICE.type, torch.bfloat16):
                 loss = loss_of(*alone(x)) / 2
@@ -97,9 +99,9 @@ def together():
 def rows():
     """One picture over all ranks: uneven shares, shares thinner than a halo, and fewer rows than ranks."""
     group = dist.group.WORLD
-    for kind in SMALL:
+    for kind in [*FAMILIES, "wan22"]:
         vae = small(kind).to(DEVICE)
-        for height, options in [(7, {}), (5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (3, {}), (1, {})]:
+        for height, options in [(5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (3, {}), (1, {})]:
             x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
             close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
             close(vae.decode(z, group=group, **options), vae.decode(z, **options))

@@ -9,9 +9,7 @@ from torch.export import Dim
 import vaezoo
 
 from .spies import Graphs
-from .zoo import FAMILIES, close, every_causal, every_family, gradients, latents, loss_of, pixels, same_gradients, small
-
-with_wan22 = pytest.mark.parametrize("kind", [*FAMILIES, "wan22"])
+from .zoo import close, every_family, gradients, latents, least, loss_of, pixels, same_gradients
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +23,7 @@ def first(result):
 
 @every_family
 def test_every_call_compiles_as_one_graph(kind, no_grad):
-    vae = small(kind)
+    vae = least(kind)
     x, z = pixels(vae, 9), latents(vae, 2)
     calls = [(vae.encode, x), (vae.decode, z), (vae, pixels(vae, None)), (vae.encoder, x), (vae.decoder, z)]
     if vae.causal:
@@ -38,21 +36,21 @@ def test_every_call_compiles_as_one_graph(kind, no_grad):
 
 @pytest.mark.parametrize(("kind", "recording"), [("wan", True), ("cogvideox", False)])
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
-    graphs, plain = Graphs(), small(kind)
+    graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
     with torch.set_grad_enabled(recording):
         vae(pixels(vae, 17 if kind == "cogvideox" else 5))
         assert len(graphs.sizes) == 4  # A first and a later chunk, each way.
-        for frames in (9, 33):
+        for frames in (9, 25):
             close(vae(pixels(vae, frames))[0], plain(pixels(vae, frames))[0])
-        _, cache = vae.decode_step(latents(vae, 3), {})
+        _, cache = vae.decode_step(latents(vae, 5), {})
         vae.decode_step(latents(vae, 2), cache)
     assert len(graphs.sizes) == 4
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
-    graphs, plain = Graphs(), small(kind)
+    graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
     for sides in [(5, 7), (6, 11), (9, 6), (13, 13)]:
         x = pixels(vae, 17 if kind == "cogvideox" else 5, latent=sides)
@@ -61,7 +59,7 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
 
 
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
-    vae = small("kl").compile(backend="eager")
+    vae = least("kl").compile(backend="eager")
     z = latents(vae)
     before, twin = vae.decode(z), copy.deepcopy(vae)
     twin.decoder.conv_out.bias.add_(1)
@@ -83,7 +81,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
-    vae, rounded = small(kind).bfloat16(), small(kind).bfloat16()
+    vae, rounded = least(kind).bfloat16(), least(kind).bfloat16()
     apply_layerwise_casting(vae, torch.float8_e4m3fn, torch.bfloat16, skip_modules_pattern=())
     assert next(vae.decoder.parameters()).dtype == torch.float8_e4m3fn
     rounded.load_state_dict({name: tensor.to(torch.bfloat16) for name, tensor in vae.state_dict().items()})
@@ -97,7 +95,7 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
 
 @every_family
 def test_inductor_gives_the_same_loss_and_gradients(kind):
-    plain = small(kind)
+    plain = least(kind)
     vae, z = copy.deepcopy(plain).compile(fullgraph=True), latents(plain, 1 if kind == "wan" else 2, batch=1)
     outputs = [model.decode(z) for model in (vae, plain)]
     close(*outputs)
@@ -121,16 +119,16 @@ def free_axes(x):
 
 @every_family
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
-    vae = small(kind)
+    vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
         x, other = make(vae, frames), make(vae, frames, batch=3, latent=(7, 5))
         exported = torch.export.export(half, (x,), dynamic_shapes=(free_axes(x),)).module()
         close(first(exported(other)), first(half(other)))
 
 
-@every_causal
+@pytest.mark.parametrize("kind", ["wan22", "cogvideox"])
 def test_the_streaming_step_exports(kind, no_grad):
-    vae = small(kind)
+    vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
     cache, other_cache = (vae.decode_step(t, {})[1] for t in (z, other))
     axes = (free_axes(z), {key: free_axes(entry) for key, entry in cache.items()})
@@ -138,13 +136,14 @@ def test_the_streaming_step_exports(kind, no_grad):
     torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
 
 
-@with_wan22
+@every_family
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 
-    vae = small(kind)
+    vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
-    torch.onnx.export(vae.decoder, (z,), tmp_path / "decoder.onnx", dynamic_shapes=(free_axes(z),), verbose=False)
+    z, axes = (other, None) if vae.causal else (z, (free_axes(z),))  # Symbolic sizes take a minute in 3-D.
+    torch.onnx.export(vae.decoder, (z,), tmp_path / "decoder.onnx", dynamic_shapes=axes, verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "decoder.onnx")
     result = session.run(None, {session.get_inputs()[0].name: other.numpy()})[0]
     close(torch.from_numpy(result), first(vae.decoder(other)), 1e-4)

@@ -1,4 +1,7 @@
-"""The README and the manual say what is true. Blocks marked `python` are run; those marked `py` need a cluster or a pipeline."""
+"""The README and the manual say what is true.
+
+Blocks marked `python` are run. Those marked `py` are fragments, which need a cluster or a pipeline.
+"""
 
 import json
 import re
@@ -52,9 +55,8 @@ def test_the_model_table_is_the_registry():
     expected = []
     for r in RECORDS.values():
         card = f"[{r.repo}]({r.card})" + ", gated" * r.gated if r.repo else "In the package"
-        expected.append(
-            f"| `{r.name}` | {r.summary[0]} | {r.summary[1].replace('x', '×')} | {r.summary[2]} | {r.licence} | {card} |"
-        )
+        family, factors, channels = r.summary
+        expected.append(f"| `{r.name}` | {family} | {factors.replace('x', '×')} | {channels} | {r.licence} | {card} |")
     assert re.findall(r"^\| `[^`]+` \| (?:kl|wan|cogvideox|dc) \|.*", manual, re.MULTILINE) == expected
     listed = {}
     for names, compression, channels in re.findall(

@@ -49,7 +49,7 @@ def flags(parser):
         if isinstance(action, argparse._SubParsersAction):
             yield from (line for sub in action.choices.values() for line in flags(sub))
         else:
-            yield f"{parser.prog} {' '.join(action.option_strings) or action.metavar} {list(action.choices or '') or ''}".strip()
+            yield " ".join([parser.prog, *(action.option_strings or [action.metavar]), *(action.choices or [])])
 
 
 def surface():

@@ -58,6 +58,14 @@ def small(kind, **overrides):
     return vae
 
 
+def least(kind):
+    """One of each block, for tests whose time goes into compiling."""
+    two = {key: value[1:] for key, value in DC.items() if isinstance(value, tuple)}
+    sizes = {"wan": {"dim_mult": (1, 1), "temperal_downsample": (True,)}, "dc": two}
+    sizes["wan22"] = sizes["wan"]
+    return small(kind, **sizes.get(kind, {"block_out_channels": (8, 8)}))
+
+
 def noise(*shape, seed=1):
     return torch.rand(shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1
 

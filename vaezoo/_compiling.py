@@ -1,11 +1,14 @@
 """Compiles a model's steps. The loop over chunks stays in Python, so graphs do not grow with a clip's length."""
 
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_copies = itertools.count()
 
 
 class CompiledSteps:
@@ -26,5 +29,6 @@ class CompiledSteps:
 
 
 def _own_copy(fn: Any) -> Any:
-    """Dynamo limits recompiles per code object, which all models would otherwise share."""
-    return types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    """Dynamo limits recompiles per code object, and notes changing sizes per name. Models must share neither."""
+    code = fn.__code__.replace(co_name=f"{fn.__name__}_{next(_copies)}")
+    return types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)

@@ -67,7 +67,8 @@ def linear_attention(x: Map, head: int) -> Map:
     def attend(band: Tensor, sums: Tensor) -> Tensor:
         with _no_autocast(band):
             y = widen(runs(band)[:, :, 0]).relu() @ sums
-            y = (y[..., :-1] / (y[..., -1:] + 1e-15)).to(band.dtype)
+            # A floor, because ONNX's optimiser takes an added 1e-15 for zero and drops it.
+            y = (y[..., :-1] / y[..., -1:].clamp_min(1e-15)).to(band.dtype)
         return y.transpose(1, 2).flatten(2).unflatten(1, band.shape[2:]).movedim(-1, 1)
 
     batch, inner = x.shape[0], x.shape[1] // 3

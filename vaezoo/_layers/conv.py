@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from .._latents import widen
 from .._rows.graph import Map, Op, Reach, Rows, Window, join, laid_out, rowwise, whole
 from . import winograd
 from .direct import Direct, Pad, avoids_conv3d, doubled, from_frames, padded, to_frames, working_dtype
-from .leaves import autocasts, base_of, input_dtype, is_eager, is_plain_conv
+from .leaves import autocasts, base_of, input_dtype, is_eager, is_plain, is_plain_conv
 
 History = Literal["zeros", "copies"]
 """What a causal convolution sees before a clip: zeros, or copies of the first frame."""
@@ -40,11 +40,15 @@ def conv(
     return _record(site, x) if isinstance(x, Rows) else site.apply(x, site.pad)
 
 
-def linear(layer: nn.Module, x: Map) -> Map:
+def linear(layer: Any, x: Map) -> Map:
     """A linear layer on the channels of each pixel."""
 
     def apply(band: Tensor) -> Tensor:
-        return layer(band.to(input_dtype(layer, band.dtype, band.device)).movedim(1, -1)).movedim(-1, 1)
+        tokens = band.to(input_dtype(layer, band.dtype, band.device)).movedim(1, -1)
+        if is_plain(layer, nn.Linear) and layer.weight.itemsize == 1:  # Stored in float8.
+            bias = None if layer.bias is None else layer.bias.to(tokens.dtype)
+            return nn.functional.linear(tokens, layer.weight.to(tokens.dtype), bias).movedim(-1, 1)
+        return layer(tokens).movedim(-1, 1)
 
     shape = (x.shape[0], base_of(layer).out_features, *x.shape[2:])
     return rowwise(apply, x, shape=shape, copies=0.5 if type(layer) is nn.Linear else 3)
@@ -168,7 +172,8 @@ def _record(site: _Site, x: Rows) -> Map:
         else:
             total += _direct_scratch(site, window, read, written, weight_bytes, working, graph.device)
             total += written * (converted + (0 if prepared else 3))
-            opening = weight_bytes * rearranged * (3 if site.upsample else converted + (site.lone_frame is not None))
+            merging = 45 / 16 * graph.wide_itemsize / working.itemsize - 1 if site.upsample else 0
+            opening = weight_bytes * rearranged * (merging + converted + (site.lone_frame is not None))
         return max(total, opening - written if window.start == 0 or reach.above > window.above else 0)
 
     op = Op(open_kernel, scratch, transformed if fast else weight_bytes * rearranged, winograd.TILE if fast else 1)
@@ -190,7 +195,7 @@ def _direct_scratch(
     if device.type != "cpu":
         return total + read  # A guess at the library's workspace.
     # oneDNN copies the weights into blocks of 16 channels. Small or float64 inputs are unfolded instead.
-    unfolded = written * math.prod(shape[1:]) // shape[0] * (16 / 36 if site.upsample else 1)
+    unfolded = 16 * read * shape[0] // shape[1] if site.upsample else written * math.prod(shape[1:]) // shape[0]
     if dtype == torch.float64 or read <= 20480 * dtype.itemsize * 1.2:
         total += unfolded * (shape[-1] > 1) + written * (site.base.groups > 1)
     blocked = weights * math.prod(-(-n // 16) * 16 / n for n in shape[: 2 if shape[1] > 4 else 1])
