@@ -24,7 +24,7 @@ def theirs(vae: vaezoo.Autoencoder, library: Any = diffusers) -> Any:
     """diffusers' model, sharing the weights of ours."""
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in vae.arch.to_config().items()}
     with torch.device("meta"):
-        model = getattr(library, config["_class_name"]).from_config(config)
+        model = getattr(library, vae.arch.config_class).from_config(config)
     model.load_state_dict(vae.state_dict(), assign=True)
     return model.train(vae.training)
 

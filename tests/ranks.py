@@ -79,7 +79,7 @@ def together():
         vae = least(kind).to(DEVICE).train()
         alone, inputs = (
             copy.deepcopy(vae),
-            [pixels(vae, 17 if kind == "cogvideox" else 5, batch=1, seed=n).to(DEVICE) for n in range(2)],
+            [pixels(vae, 9 if kind == "cogvideox" else 3, batch=1, seed=n).to(DEVICE) for n in range(2)],
         )
         for x in inputs:
             with torch.autocast(DEVICE.type, torch.bfloat16):

@@ -24,7 +24,7 @@ def first(result):
 @every_family
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     vae = least(kind)
-    x, z = pixels(vae, 9), latents(vae, 2)
+    x, z = pixels(vae, 3 if kind == "wan" else 9), latents(vae, 2)
     calls = [(vae.encode, x), (vae.decode, z), (vae, pixels(vae, None)), (vae.encoder, x), (vae.decoder, z)]
     if vae.causal:
         calls += [(vae.encode_step, x, {}), (vae.decode_step, z, vae.decode_step(z, {})[1])]
@@ -53,9 +53,10 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
     for sides in [(5, 7), (6, 11), (9, 6), (13, 13)]:
-        x = pixels(vae, 17 if kind == "cogvideox" else 5, latent=sides)
-        close(vae(x)[0], plain(x)[0])
-    assert len(graphs.sizes) == (4 if vae.causal else 2)
+        x, z = pixels(vae, 1, latent=sides), latents(vae, 2, latent=sides)
+        close(vae.encode(x).mean, plain.encode(x).mean)
+        close(vae.decode(z), plain.decode(z))
+    assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):

@@ -44,7 +44,8 @@ def test_kernels_equal_the_plain_convolution(form, upsample, by_convolution, mon
     x, weight, bias = operands(height, width, form)
     expected = plain_conv(x, weight, bias, pad, upsample)
     close(winograd.Winograd(weight, bias, upsample)(x, pad), expected)
-    close(direct.Direct(weight, bias, (1, 1, 1)[: weight.ndim - 2], 1, upsample)(x, pad), expected)
+    for kind in (direct.Direct, direct.AsStored):
+        close(kind(weight, bias, (1, 1, 1)[: weight.ndim - 2], 1, upsample)(x, pad), expected)
 
 
 @pytest.mark.parametrize("form", ["image", "frames", "clip"])

@@ -72,6 +72,7 @@ def test_every_budget_gives_the_plain_values(kind, direction):
         *((kind, False, torch.float32, (24, 32)) for kind in ("kl", "wan", "wan22", "cogvideox", "dc", "dc-bn")),
         *((kind, True, torch.float32, (16, 12)) for kind in WIDE),
         *((kind, False, torch.bfloat16, (32, 24)) for kind in WIDE),
+        *((kind, True, torch.float32, (3, 4)) for kind in WIDE),
         ("kl", False, torch.float64, (20, 20)),
     ],
     ids=str,

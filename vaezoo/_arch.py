@@ -5,7 +5,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from ._chunking import Direction, Timing
@@ -123,10 +123,12 @@ def require_groups(groups: int, widths: Sequence[int]) -> None:
     require(groups > 0 and not any(n % groups for n in widths), f"norm_num_groups {groups} must divide {tuple(widths)}")
 
 
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
+def _read_hints(cls: type) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+_hints: Callable[[type], dict[str, Any]] = functools.cache(_read_hints)
 
 
 def _frozen(value: Any, depth: int = 2) -> Any:

@@ -20,7 +20,10 @@ from ._passes.job import Job, Options
 from ._rows.graph import Map, rowwise
 from ._shapes import Shape
 
-HALVES = {"encode": ("encoder", "quant_conv"), "decode": ("decoder", "post_quant_conv")}
+HALVES: dict[Direction, tuple[str, str]] = {
+    "encode": ("encoder", "quant_conv"),
+    "decode": ("decoder", "post_quant_conv"),
+}
 WRAPS = (None, "width", "height", "both")
 _WAITING = "waiting"
 """The cache entry of frames that do not fill a chunk yet."""

@@ -19,7 +19,7 @@ class Block(nn.Module):
 
     checkpointing = False
 
-    def recomputed(self, fn: Callable[..., Any], *inputs: Any, **cache: Cache | None) -> Any:
+    def recomputed(self, fn: Callable[..., Any], *inputs: Any, **cache: Any) -> Any:
         """`fn(*inputs, **cache)`, checkpointed if that is switched on."""
         if self.checkpointing and torch.is_grad_enabled() and isinstance(inputs[0], Tensor):
             return recompute(fn, *inputs, **cache)

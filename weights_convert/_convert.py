@@ -1,6 +1,7 @@
 """`vaezoo-convert convert`."""
 
 from argparse import Namespace
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ def run(args: Namespace) -> int:
     )
     if occupied and not args.force:
         raise vaezoo.UsageError(f"{args.dst}: exists already. Pass --force to overwrite it.")
-    dtype = getattr(torch, args.dtype) if args.dtype else "auto"
+    dtype: Any = getattr(torch, args.dtype) if args.dtype else "auto"
     vaezoo.save(vaezoo.load(args.src, dtype=dtype, like=args.like, config=args.config), target, args.to)
     print(f"wrote {args.dst} in the {args.to} layout")
     return 0

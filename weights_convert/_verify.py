@@ -36,7 +36,7 @@ def _input(*shape: int) -> Tensor:
 
 def _outputs(vae: vaezoo.Autoencoder) -> list[Tensor]:
     """Of a clip where the model takes one, so that the temporal layers run too."""
-    results, side = [], vae.spatial_factor
+    results, side = list[Tensor](), vae.spatial_factor
     if vae.encoder is not None:
         x = _input(1, vae.pixel_channels, *[9] * vae.causal, 2 * side, 3 * side)
         results += vae.encode(x, pad=True)

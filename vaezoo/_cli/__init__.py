@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from .._errors import VaezooError, missing_extra
@@ -13,6 +14,7 @@ _EXTRAS = {"PIL": ("pillow numpy", "image"), "numpy": ("pillow numpy", "image"),
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # The missing extra gets its own message.
     try:
         return importlib.import_module(f"{__name__}.{args.module}").run(args)
     except ModuleNotFoundError as error:

@@ -1,6 +1,5 @@
 """The model as the commands use it: on the best device, and streaming clips of any length in any family."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._checkpoints.tensorfile import raw_bytes
+from .._errors import UsageError
 from .._latents import Posterior
 from .._loading import load, usable_device
 from .._passes.planner import parse_bytes
@@ -40,12 +40,12 @@ class Codec:
     @functools.cached_property
     def statistics(self) -> dict[str, Any] | None:
         """As JSON has them."""
-        known = self.vae._statistics()
-        values = {field.name: getattr(known, field.name) for field in dataclasses.fields(known)} if known else {}
-        return {
-            k: v.tolist() if isinstance(v, Tensor) else list(v) if isinstance(v, tuple) else v
-            for k, v in values.items()
-        } or None
+        try:
+            known = self.vae._known_statistics(conditioning=False)
+        except UsageError:
+            return None
+        mean, std = (v.tolist() if isinstance(v, Tensor) else list(v) for v in (known.mean, known.std))
+        return {"mean": mean, "std": std, "scale": known.scale, "patch": list(known.patch)}
 
     def encode(self, images: Tensor) -> Posterior:
         return self.vae.encode(images, output_device="cpu", **self._options)

@@ -47,7 +47,7 @@ def run(args: Namespace) -> int:
         }
         print(json.dumps(summary, indent=2))
     elif results:
-        _print(results, overall, source.is_dir() and args.output)
+        _print(results, overall, args.output if source.is_dir() else None)
     return 1 if failed else 0
 
 

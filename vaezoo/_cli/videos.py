@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -50,7 +51,7 @@ class Video:
         try:
             with (
                 open(self._path, "rb") as file,
-                av.open(file, "r", options={"format_whitelist": _READABLE}) as container,
+                av.open(file, "r", metadata_errors="ignore", options={"format_whitelist": _READABLE}) as container,
             ):
                 if not container.streams.video:
                     raise MediaError("has no video stream")
@@ -66,8 +67,8 @@ class Video:
             if packet.pts is not None:
                 end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
             yield from packet.decode()
-        promised = stream.metadata.get("DURATION", "0").split(":")
-        seconds = sum(float(part) * 60**i for i, part in enumerate(reversed(promised)))
+        promised = re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", ""))
+        seconds = sum(float(part) * unit for part, unit in zip(promised.groups(), (3600, 60, 1))) if promised else 0
         if ("mp4" in container.format.name and packets < stream.frames) or end < seconds - 2 / self._own_rate - 0.05:
             raise MediaError(f"is truncated after {packets} frames")
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .._cache import Cache, below, under
 from .._rows.graph import Map, Rows, rowwise, tap
-from .conv import History, conv
+from .conv import conv
+from .conv_site import History
 from .leaves import base_of, input_dtype, is_plain_conv
 from .reshape import concat, with_history
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from .._rows.graph import laid_out
 from .direct import Pad, doubled, padded
@@ -252,7 +253,7 @@ class _Convolution(torch.autograd.Function):
                 spread = F.pad(laid_out(grad), (0, 0, 0, 0, history, history)) if history else grad
                 for_input = convolve(spread, flipped, None, (left, right, top, bottom), upsample=False)
             if ctx.needs_input_grad[1] and torch.is_grad_enabled():  # A gradient of the gradient is wanted.
-                rule: Any = torch.nn.grad.conv2d_weight if x.ndim == 4 else torch.nn.grad.conv3d_weight
+                rule: Any = conv2d_weight if x.ndim == 4 else conv3d_weight
                 shape = weight.shape if weight.ndim == x.ndim else weight.unsqueeze(2).shape
                 for_weight = rule(padded(x, ctx.pad), shape, grad).reshape(weight.shape)
             elif ctx.needs_input_grad[1]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from .._cache import Cache
 from .._errors import BudgetError, UsageError
+from .._layers import winograd
 from .._rows.schedule import OverLimit
 from . import banded
 from .banded import Plan
@@ -19,7 +20,7 @@ CPU_BAND = 4 << 20
 LARGE_BAND = 1 << 27
 """Elements. Bands grow to at most 4 times this, and stacked frames to 12, so no tensor reaches 2³¹."""
 SMALL_BAND = 128 << 10
-MAX_SPAN = 8
+MAX_SPAN = 5
 HEADROOM = 0.85
 """The share of an accelerator's free memory to plan with. The allocator loses the rest to fragments."""
 
@@ -93,9 +94,10 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
     band = CPU_BAND if cpu else LARGE_BAND * job.dtype.itemsize
     spans = [1]
     if job.timing.free and not streaming:
-        # Wide layers on small frames spend their time on preparing weights, unless a chunk has many frames.
-        channels = job.widths[1] if job.widths[1] >= 256 else 0
-        spans.insert(0, min(MAX_SPAN, max(1, 4 * channels // math.prod(job.latent_sides))))
+        # Wide layers on small frames spend their time on transforming weights, unless a chunk has many frames.
+        channels, pixels = job.widths[1], math.prod(job.latent_sides)
+        if cpu and channels >= 256 and MAX_SPAN * pixels >= winograd.MIN_PIXELS:
+            spans.insert(0, min(MAX_SPAN, max(1, 4 * channels // pixels)))
         if cache is None:  # A clip in one chunk needs no cache, only a few rows of every frame.
             spans.append(job.shape[2])
     widest = job.widest(job.chunks(not cache, spans[0])) * job.dtype.itemsize

@@ -169,7 +169,7 @@ class Schedule:
         size = (stop - start) * node.row_bytes
         self._touch(size + op.scratch(window))
         result = None if self.dry else state.kernel(window, *tensors, *(self.values[s] for s in node.summaries))
-        tensors = bands = []
+        tensors, bands = [], []
         self.live = before + size
         state.done = stop
         finished = stop == state.own.stop

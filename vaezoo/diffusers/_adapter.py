@@ -50,6 +50,7 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
     _group_offload_block_modules: ClassVar[list[str]] = ["quant_conv", "post_quant_conv", "encoder", "decoder"]
     _no_split_modules: ClassVar[list[str]] = ["Encoder", "Decoder"]
     _arch_kind: ClassVar[type[Arch]]
+    config: Any
 
     dtype = ModelMixin.dtype
     device = ModelMixin.device

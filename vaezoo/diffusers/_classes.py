@@ -40,7 +40,7 @@ class _KL(_Images, AttentionSwitches, KL):  # type: ignore[misc]
         self.use_tiling = True
 
     def _init_switches(self) -> None:
-        self.tile_sample_min_size = self.config.sample_size
+        self.tile_sample_min_size: Any = self.config.sample_size
         self.tile_latent_min_size = _first(self.config.sample_size) // self.arch.spatial_factor
         self.tile_overlap_factor = 0.25
 

@@ -1,0 +1,135 @@
+"""A convolution as a node of a graph: which kernel runs its bands, and the bytes that this costs."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._rows.graph import Map, Op, Reach, Rows, Window, join, whole
+from . import winograd
+from .conv_site import Site
+from .direct import AsStored, Direct, Pad, avoids_conv3d, working_dtype
+from .leaves import autocasts, input_dtype, is_plain_conv
+
+UNFOLDED_ELEMENTS = 20480
+"""Up to this size of input, and in float64, torch's CPU kernel unfolds the input instead of calling oneDNN."""
+
+
+def record(site: Site, x: Rows) -> Map:
+    if site.base.padding_mode != "zeros":
+        return whole(lambda all_rows: site.apply(all_rows, site.pad), x, site.output_shape(x.shape, site.pad))
+    node = _Convolution(site, x)
+    tile = winograd.TILE if node.kind is winograd.Winograd else node.shape[-2] if node.kind is AsStored else 1
+    return Rows(x.graph, node.shape, Op(node.open, node.scratch, node.held(), tile), ((x, node.reach),))
+
+
+class _Convolution:
+    def __init__(self, site: Site, x: Rows) -> None:
+        self.site, self.graph, self.given, self.shape = site, x.graph, x.shape, site.output_shape(x.shape, site.pad)
+        before, stride, device = site.pad[0], site.base.stride[-1], x.graph.device
+        self.reach = Reach(2 if site.upsample else 1, stride, before, site.base.kernel_size[-1] - stride - before)
+        self.dtype, self.weight_shape = working_dtype(x.graph.dtype, device), site.weight_shape
+        self.converted = self.dtype != x.graph.dtype
+        self.weight_bytes = math.prod(self.weight_shape) * self.dtype.itemsize
+        self.kind: type | None = None
+        """None: nothing can be prepared, and each band is a call of its own."""
+        if is_plain_conv(site.layer) and not torch.is_grad_enabled() and not autocasts(device):
+            affordable = winograd.held_bytes(self.weight_shape, site.upsample) <= x.graph.weight_limit
+            fast = affordable and site.suits_winograd(self.shape, self.dtype, device)
+            self.kind = winograd.Winograd if fast else AsStored if site.outweighs(x.shape, device) else Direct
+
+    def open(self) -> Callable[[Window, Tensor], Tensor]:
+        site, graph, reach = self.site, self.graph, self.reach
+        dtype = input_dtype(site.layer, graph.dtype, graph.device)  # A model may be cast in part.
+        working = working_dtype(dtype, graph.device)
+        convolve: Callable[[Tensor, Pad], Tensor] = site.apply
+        if self.kind is winograd.Winograd and working == torch.float32:
+            convolve = winograd.Winograd(*site.weights(working, graph.device), site.upsample)
+        elif self.kind is not None:
+            convolve = site.kernel(AsStored if self.kind is AsStored else Direct, working, graph.device)
+
+        def kernel(window: Window, band: Tensor) -> Tensor:
+            sides = site.pad[:2]
+            if graph.wrap_columns and (reach.above or reach.below):
+                band, sides = _wrapped(band, reach.above, reach.below), (0, 0)
+            pad = (*sides, window.above, window.below)
+            return convolve(band.to(working), pad).to(dtype) if self.kind else convolve(band, pad)
+
+        return kernel
+
+    def held(self) -> int:
+        site = self.site
+        if self.kind is winograd.Winograd:
+            return winograd.held_bytes(self.weight_shape, site.upsample)
+        if self.kind is Direct and site.upsample:
+            return self.weight_bytes * 16 // 9
+        cpu, taps = self.graph.device.type == "cpu", math.prod(self.weight_shape[2:])
+        relaid = self.kind is Direct and cpu and taps > 1 and self.weight_shape[1] > 1
+        copied = relaid or self.converted or site.lone_frame == "copies"
+        return self.weight_bytes if self.kind and copied else 0
+
+    def scratch(self, window: Window) -> float:
+        low, high = self.reach.rows(window.start, window.stop)
+        rows, before, size = window.stop - window.start, self.site.pad[0], self.dtype.itemsize
+        read = math.prod(self.given[:-2]) * (high - low) * (self.given[-1] + 2 * before) * size
+        written = math.prod(self.shape[:-2]) * rows * self.shape[-1] * size
+        total: float = read * (self.converted + (self.graph.wrap_columns and before > 0)) + written * self.converted
+        if self.kind is winograd.Winograd:
+            band = (*self.shape[:-2], rows, self.shape[-1])
+            total += winograd.scratch_bytes(self.weight_shape, band, self.site.upsample) - written
+        elif self.kind is AsStored:
+            total += self._as_stored(read, written)
+        else:
+            total += self._direct(window, read, written) + (0 if self.kind else 3 * written + self.weight_bytes)
+        return max(total, self._opening() - written)
+
+    def _opening(self) -> float:
+        """What preparing the weights takes beside the prepared ones."""
+        taps = math.prod(self.weight_shape[2:-2])
+        copies: float = self.converted + (self.site.lone_frame == "copies")
+        if self.kind is winograd.Winograd:
+            copies += 1 / taps
+        elif self.kind is Direct and self.site.upsample:
+            copies += (25 + 20) / 9 * self.graph.wide_itemsize / self.dtype.itemsize - 16 / 9
+        return copies * self.weight_bytes if self.kind in (winograd.Winograd, Direct) else 0
+
+    def _as_stored(self, read: int, written: int) -> float:
+        read *= 4 if self.site.upsample else 1
+        spans = len(self.weight_shape) == 5
+        # For 3-D inputs, torch's test of size leaves out the width.
+        elements = read / self.dtype.itemsize / (self.given[-1] + 2 if spans else 1)
+        alone = self.shape[0] * (1 if spans else math.prod(self.shape[2:-2])) == 1
+        if self.dtype == torch.float64 or (alone and elements <= UNFOLDED_ELEMENTS and self.site.base.groups == 1):
+            workspace = self._unfolded(written)
+        else:
+            workspace = self.weight_bytes + read + written
+        return 2 * read + written + workspace + self.weight_bytes * (self.site.lone_frame == "zeros")
+
+    def _direct(self, window: Window, read: int, written: int) -> float:
+        site, shape = self.site, self.weight_shape
+        stacked = len(shape) == 5 and avoids_conv3d(self.graph.device, self.dtype)
+        lopsided = window.above != window.below or site.pad[0] != site.pad[1]
+        total: float = read * lopsided
+        if stacked:
+            read = written * math.prod(shape[1:3]) // shape[0]
+            read += read * 2 // (window.stop - window.start) if shape[-1] > 1 else 0
+        total += read * (stacked or not (window.dense or lopsided))
+        if self.graph.device.type != "cpu":
+            return total + read  # A guess at the library's workspace.
+        if self.dtype == torch.float64 or read <= 1.2 * UNFOLDED_ELEMENTS * self.dtype.itemsize:
+            unfolded = 16 * read * shape[0] // shape[1] if site.upsample else self._unfolded(written)
+            total += unfolded * (shape[-1] > 1) + written * (site.base.groups > 1)
+        # oneDNN copies the weights into blocks of 16 channels.
+        blocks = math.prod(-(-n // 16) * 16 / n for n in shape[: 2 if shape[1] > 4 else 1])
+        return total + self.weight_bytes * blocks * (16 / 9 if site.upsample else 1)
+
+    def _unfolded(self, written: int) -> int:
+        return written * math.prod(self.weight_shape[1:]) // self.weight_shape[0]
+
+
+def _wrapped(x: Tensor, left: int, right: int) -> Tensor:
+    """`x` with columns from the opposite edges on either side."""
+    width = x.shape[-1]
+    before, after = ([x[..., i % width, None] for i in columns] for columns in (range(-left, 0), range(right)))
+    return join([*before, x, *after], -1)
