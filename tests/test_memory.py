@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import vaezoo
+from benchmarks import contenders, memory, rows
 from benchmarks.measure import peak_memory
 from vaezoo._layers import attention
 from vaezoo._passes import planner
@@ -96,6 +97,15 @@ def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
         working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(8, 8))) for n in (7, 71)
     )
     assert long <= 1.05 * short
+
+
+@pytest.mark.parametrize("name", [rows.FLUX, rows.QWEN, rows.WAN21, rows.COG, rows.DC])
+@both_ways
+def test_the_default_plan_needs_less_than_diffusers(name, direction):
+    row = rows.Row("memory", name, direction, (9, 256, 256) if name in (rows.WAN21, rows.COG) else (512, 512), 1)
+    vae = contenders.ours(row, "meta", torch.float32)
+    x, theirs = contenders.input_of(vae, row), contenders.call(contenders.theirs(vae), direction)
+    assert memory.counted(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
 
 
 @every_causal

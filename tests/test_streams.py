@@ -26,16 +26,17 @@ def stream(step, x, sizes, cache=None):
 
 
 @every_wan
-@given(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=4), recording=st.booleans())
+@given(sizes=st.lists(st.integers(0, 3), min_size=1, max_size=4), recording=st.booleans())
 def test_a_wan_decoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recording):
     vae = small(kind)
+    sizes = [*sizes, 1]
     z = latents(vae, sum(sizes), latent=(2, 3))
     with torch.set_grad_enabled(recording):
         close(stream(vae.decode_step, z, sizes)[0], vae.decode(z))
 
 
 @every_wan
-@given(sizes=st.lists(st.integers(1, 9), min_size=1, max_size=4), recording=st.booleans())
+@given(sizes=st.lists(st.integers(0, 9), min_size=1, max_size=4), recording=st.booleans())
 def test_a_wan_encoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recording):
     vae = small(kind)
     sizes = [*sizes, 4 - (sum(sizes) - 1) % 4]

@@ -161,9 +161,7 @@ class Autoencoder(Network):
         Wan and Qwen-Image take any cut: frames that do not yet fill a latent frame wait in the cache, so a posterior
         may have no frames. CogVideoX takes at least 8 frames first, usually 9, and then multiples of 8.
         """
-        self._check_step(x, "pixels")
-        _shapes.check_axes(self.arch, tuple(x.shape), self.arch.channels[0], "pixels")
-        _shapes.valid_pixels(self.arch, (*x.shape[:2], *x.shape[3:]), False)
+        _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), False)
         moments, cache = self._continue("encode", x, cache, Options(max_memory, wrap, group, output_device))
         return posterior_of(moments, self.arch.variational), cache
 
@@ -182,8 +180,7 @@ class Autoencoder(Network):
 
         Wan and Qwen-Image take any cut. CogVideoX takes at least 2 frames first, usually 3, and then multiples of 2.
         """
-        self._check_step(z, "latents")
-        self._latents(z)
+        _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
         return self._continue("decode", z, cache, Options(max_memory, wrap, group, output_device), clamp)
 
     def decode_stream(
@@ -275,12 +272,14 @@ class Autoencoder(Network):
         _shapes.check_axes(self.arch, tuple(z.shape), self.arch.channels[1], "latents")
         return tuple(z.shape)
 
-    def _check_step(self, x: Tensor, name: str) -> None:
+    def _frame_of(self, x: Tensor, name: str) -> tuple[int, ...]:
+        """The shape of one frame of a step's input, which may have any number of them, or none."""
         if not self.arch.causal:
             raise UsageError(f"{self.arch.family} is an image model and has no steps. Use encode and decode.")
         _shapes.check_tensor(x, name)
         if x.ndim != 5:
             raise ShapeError(f"A step takes {name} with the axes (B, C, T, H, W), but got the shape {tuple(x.shape)}.")
+        return (*x.shape[:2], *x.shape[3:])
 
     def _known_statistics(self, conditioning: bool) -> Statistics:
         statistics = self._statistics()

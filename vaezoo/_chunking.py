@@ -79,10 +79,10 @@ class Causal(Timing):
         return first + (later // self.factor if direction == "encode" else later * self.factor)
 
     def total(self, direction: Direction, frames: int, first: bool = True) -> int:
-        return self.output(direction, frames, first)
+        return self.output(direction, frames, first) if frames else 0
 
     def usable(self, direction: Direction, frames: int, first: bool) -> int:
-        return frames - (frames - first) % self.factor if direction == "encode" else frames
+        return frames - (frames - first) % self.factor if direction == "encode" and frames else frames
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,7 @@ class Network(nn.Module):
             raise UsageError("The cache lacks entries or has foreign ones. Pass on what this model's last step gave.")
         if usable < x.shape[2]:
             new[_WAITING] = x[:, :, usable:].clone(memory_format=torch.contiguous_format)
-        if first and not timing.can_continue(direction, usable):
+        if first and usable and not timing.can_continue(direction, usable):
             new[_CLOSED] = x.new_empty(0)
         return y, under(new, half)
 

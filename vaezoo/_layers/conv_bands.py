@@ -12,6 +12,7 @@ from .conv_site import Site
 from .direct import AsStored, Direct, Pad, avoids_conv3d, working_dtype
 from .leaves import autocasts, input_dtype, is_plain_conv
 
+MAX_APPETITE = 8 << 20
 UNFOLDED_ELEMENTS = 20480
 """Up to this size of input, and in float64, torch's CPU kernel unfolds the input instead of calling oneDNN."""
 
@@ -21,7 +22,8 @@ def record(site: Site, x: Rows) -> Map:
         return whole(lambda all_rows: site.apply(all_rows, site.pad), x, site.output_shape(x.shape, site.pad))
     node = _Convolution(site, x)
     tile = winograd.TILE if node.kind is winograd.Winograd else node.shape[-2] if node.kind is AsStored else 1
-    return Rows(x.graph, node.shape, Op(node.open, node.scratch, node.held(), tile), ((x, node.reach),))
+    appetite = min(node.weight_bytes, MAX_APPETITE)
+    return Rows(x.graph, node.shape, Op(node.open, node.scratch, node.held(), appetite, tile), ((x, node.reach),))
 
 
 class _Convolution:

@@ -64,6 +64,8 @@ class Op:
     scratch: Callable[[Window], float]
     held: int = 0
     """Bytes of prepared weights, kept from the first band to the last."""
+    appetite: int = 0
+    """Bytes of a band that is large enough to pay for reading the weights."""
     tile: int = 0
     """If not 0, thin bands are wasteful and rows are best computed in multiples of this."""
 

@@ -118,8 +118,7 @@ class Schedule:
             self._change(size)
             return state
         widest = max([node.row_bytes, *(x.row_bytes * reach.down / reach.up for x, reach in node.inputs)])
-        # Each band reads all the prepared weights, so heavy layers take larger ones.
-        rows = min(max(band, node.op.held / 4), 2 * band) / widest
+        rows = min(max(band, node.op.appetite), 8 * band) / widest
         state.step = max(node.op.tile, 2 ** int(math.log2(max(rows, 1))))
         for index, (x, _) in enumerate(node.inputs):
             self._states[x].cursors[node, index] = -math.inf
