@@ -39,7 +39,7 @@ def main() -> None:
     tiler.spatial_compression_ratio = vae.spatial_factor
     tiler.enable_tiling(64, 64, 48, 48)
     results = {"diffusers, 64-pixel tiles": tiler.decode(z[:, :, None]).sample[:, :, 0]}
-    results['vaezoo, max_memory="4MiB"'] = vae.decode(z, max_memory="4MiB")
+    results['vaezoo, max_memory="6MiB"'] = vae.decode(z, max_memory="6MiB")
     panels = {"Plain": plain} | results | {"The photograph": x}
     for y in results.values():
         gap = (y - plain).abs()
