@@ -79,7 +79,7 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
             (functools.partial(F.conv2d, x, weight, padding=1), 18 * x.numel() * width),
             (functools.partial(torch.mm, square, square), 2 * len(square) ** 3),
         ):
-            rates.append(flops / min(timed(fn, device)[0] for _ in range(6)))
+            rates.append(flops / min(timed(fn, device)[0] for _ in range(4)))
     return max(rates)
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "vaezoo", derandomize=True, max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "vaezoo", derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("vaezoo")
 

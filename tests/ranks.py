@@ -19,12 +19,12 @@ def cases():
     """Each case's model, and the call of each of two ranks."""
     for kind in FAMILIES:
         for case in ("same", "images", "lengths", "frozen encoder", "latents"):
-            vae = small(kind).to(DEVICE).train()
+            vae = least(kind).to(DEVICE).train()
             if case in ("images", "lengths") and not vae.causal:
                 continue
             if case == "frozen encoder":
                 vae.encoder.requires_grad_(False)
-            frames = {"images": (None, None), "lengths": (1, 25)}.get(case, (9, 9))
+            frames = {"images": (None, None), "lengths": (1, 17)}.get(case, (9, 9))
             if case == "latents":
                 yield vae, [{"latents": latents(vae, 3, latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
             else:
@@ -77,19 +77,18 @@ def together():
     """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
     for kind in FAMILIES:
         vae = least(kind).to(DEVICE).train()
-        alone, inputs = (
-            copy.deepcopy(vae),
-            [pixels(vae, 9 if kind == "cogvideox" else 3, batch=1, seed=n).to(DEVICE) for n in range(2)],
-        )
-        for x in inputs:
+        # For clips the decoder alone, which is half the compiling, and still a first and a later chunk in Wan.
+        name, make = ("latents", latents) if vae.causal else ("x", pixels)
+        alone, calls = copy.deepcopy(vae), [{name: make(vae, 2, batch=1, seed=n).to(DEVICE)} for n in range(2)]
+        for call in calls:
             with torch.autocast(DEVICE.type, torch.bfloat16):
-                loss = loss_of(*alone(x)) / 2
+                loss = loss_of(*alone(**call)) / 2
             loss.backward()
         model = DistributedDataParallel(vae.set_checkpointing(True).compile(fullgraph=True, backend="aot_eager"))
         for _ in range(2):
             model.zero_grad()
             with torch.autocast(DEVICE.type, torch.bfloat16):
-                recon, posterior = model(inputs[dist.get_rank()])
+                recon, posterior = model(**calls[dist.get_rank()])
             assert recon.dtype == torch.bfloat16
             loss_of(recon, posterior).backward()
         same_gradients(gradients(vae), gradients(alone), 0.05)  # bfloat16 has 8 bits.

@@ -43,8 +43,8 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
         assert len(graphs.sizes) == 4  # A first and a later chunk, each way.
         for frames in (9, 25):
             close(vae(pixels(vae, frames))[0], plain(pixels(vae, frames))[0])
-        _, cache = vae.decode_step(latents(vae, 5), {})
-        vae.decode_step(latents(vae, 2), cache)
+        _, cache = vae.decode_step(latents(vae, 5).requires_grad_(recording), {})
+        vae.decode_step(latents(vae, 2).requires_grad_(recording), cache)
     assert len(graphs.sizes) == 4
 
 
@@ -97,8 +97,11 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
 @every_family
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
-    vae, z = copy.deepcopy(plain).compile(fullgraph=True), latents(plain, 1 if kind == "wan" else 2, batch=1)
-    outputs = [model.decode(z) for model in (vae, plain)]
+    vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.
+    if kind == "cogvideox":  # Its decoder has twice the kernels.
+        outputs = [model.encode(pixels(plain, 9, batch=1)).mean for model in (vae, plain)]
+    else:
+        outputs = [model.decode(latents(plain, 1, batch=1)) for model in (vae, plain)]
     close(*outputs)
     for y in outputs:
         loss_of(y).backward()

@@ -82,7 +82,7 @@ def test_the_benchmark_runs(tmp_path):
         "-m",
         "benchmarks",
         "--quick",
-        "--rows=quick/flux1-vae/encode",
+        "--rows=quick/qwen-image-vae/encode",
         "--repeats=1",
         "--dtype=float32",
         "--json",
@@ -91,4 +91,4 @@ def test_the_benchmark_runs(tmp_path):
     (row,) = json.loads((tmp_path / "a.json").read_text())["rows"].values()
     assert row["contenders"].keys() == {"vaezoo", "diffusers", "channels-last"}
     assert row["flops"] > 0
-    assert "| flux1-vae | encode | 128×128 |" in output
+    assert "| qwen-image-vae | encode | 128×128 |" in output

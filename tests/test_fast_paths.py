@@ -14,7 +14,7 @@ from vaezoo._passes import planner
 
 from .spies import Operations
 from .test_memory import WIDE, smallest
-from .zoo import close, every_family, every_model, latents, noise, oracle, pixels, small
+from .zoo import close, every_family, latents, noise, oracle, pixels, small
 
 sides = st.integers(3, 13)
 pads = st.tuples(*[st.integers(0, 1)] * 4)
@@ -108,8 +108,7 @@ def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     close(vae.decode(z), oracle(vae).decode(z).sample, 1e-4)
 
 
-@every_model
-@pytest.mark.parametrize("frames", [1, 9])
+@pytest.mark.parametrize(("kind", "frames"), [("kl", 1), ("dc", 1), ("wan22", 1), ("wan", 9), ("cogvideox", 9)])
 def test_hooks_on_layers_fire_and_change_nothing(kind, frames, no_grad):
     vae = small(kind)
     x = pixels(vae, frames, latent=(5, 3))

@@ -38,7 +38,7 @@ def arguments(tmp_path, kind, out):
 
 
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
-    settings = ["--steps=24", "--save-every=3", "--accumulate=2", "--augment"]
+    settings = ["--steps=24", "--save-every=3", "--accumulate=2"]
     output = python(*arguments(tmp_path, "wan", "whole"), *settings).stdout
     x = images.read(tmp_path / "data" / "0.png", 3, 10**6)[None]
     before, after = (
@@ -66,6 +66,7 @@ def test_two_processes_tune_the_decoder_alone(tmp_path):
         "--steps=3",
         "--accumulate=2",
         "--decoder-only",
+        "--augment",
         "--checkpointing",
         processes=2,
     )

@@ -11,6 +11,7 @@ import vaezoo
 import vaezoo.diffusers
 from vaezoo._registry import DATA
 
+from .media import photo
 from .mock_hub import TOKEN, serving
 from .processes import python
 from .test_loading import same_weights
@@ -99,8 +100,9 @@ def test_a_photograph_goes_through_full_size_qwen_image_and_comes_back(hub, tmp_
     shutil.rmtree(tmp_path)
 
 
-def test_a_published_checkpoint_is_checked_against_diffusers(hub):
+def test_a_published_checkpoint_is_checked_against_diffusers(hub, tmp_path):
+    photo().save(tmp_path / "a.png")
     vaezoo.save(vaezoo.load("demo-vae"), hub.root / "Wan-AI/Wan2.2-TI2V-5B-Diffusers/vae")
-    output = python("examples/check_published.py", "wan2.2-vae", **hub.variables).stdout
+    output = python("examples/check_published.py", "wan2.2-vae", tmp_path / "a.png", **hub.variables).stdout
     assert "PSNR" in output
     assert output.endswith("agree\n")

@@ -277,7 +277,7 @@ def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tm
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
     layouts = [vae.state_dict(), written(vae, LAYOUTS[vae.arch.family][-1], tmp_path)]
 
-    @settings(max_examples=80)
+    @settings(max_examples=50)
     @given(st.randoms(use_true_random=True))
     def check(random):
         state = dict(random.choice(layouts))

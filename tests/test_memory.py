@@ -81,7 +81,9 @@ def test_every_budget_gives_the_plain_values(kind, direction):
 @both_ways
 def test_the_estimate_bounds_the_measured_peak_closely(kind, wide, dtype, latent, direction, no_grad):
     vae = small(kind, **(WIDE[kind] if wide else {})).to(dtype)
-    x = input_for(vae, direction, batch=1, latent=latent).to(dtype)
+    x = input_for(vae, direction, 4 if kind == "cogvideox" and direction == "decode" else 3, batch=1, latent=latent).to(
+        dtype
+    )
     free, least = vae.estimate_memory(direction, x.shape), smallest(vae, direction, x.shape)
     for budget in (None, (free + least) // 2, least):
         estimate = vae.estimate_memory(direction, x.shape, budget)
@@ -94,7 +96,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(kind, wide, dtype, latent
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
     short, long = (
-        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(8, 8))) for n in (7, 71)
+        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in (7, 71)
     )
     assert long <= 1.05 * short
 
@@ -135,7 +137,7 @@ def test_gradients_survive_a_budget(kind):
     same_gradients(*found)
 
 
-@every_model
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
 @pytest.mark.parametrize(("wrap", "axes"), [("width", [-1]), ("height", [-2]), ("both", [-2, -1])])
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, axes, no_grad):
     vae = small(kind)

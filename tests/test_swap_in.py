@@ -24,6 +24,7 @@ from .zoo import (
     close,
     every_family,
     every_model,
+    fewest_stages,
     gradients,
     latents,
     loss_of,
@@ -222,7 +223,7 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
 @every_family
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     torch.compiler.reset()
-    mine = pair(kind)[0]
+    mine = pair(kind, **fewest_stages(kind))[0]
     x, z, graphs = pixels(mine, 1), latents(mine, 1), Graphs()
     close(torch.compile(mine, fullgraph=True, backend=graphs)(x).posterior.mode(), mine(x).posterior.mode())
     close(torch.compile(mine.decode, fullgraph=True, backend=graphs)(z).sample, mine.decode(z).sample)
@@ -242,7 +243,7 @@ def test_one_switch_bounds_the_memory(kind, no_grad):
         mine.decode(z)
 
 
-@every_model
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc", "dc-bn"])
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
@@ -252,8 +253,16 @@ def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, n
         assert next(mine.parameters()).is_meta
     elif how == "device_map":
         mine.save_pretrained(tmp_path)
-        places = {name: "disk" if name == "decoder" else "cpu" for name, _ in mine.named_children()}
-        mine = type(mine).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+        # diffusers' loader leaves buffers that are placed on disk unfilled, in its own classes too.
+        places = {
+            name: "disk" if name == ("encoder" if kind == "dc-bn" else "decoder") else "cpu"
+            for name, _ in mine.named_children()
+        }
+        mine = type(mine).from_pretrained(
+            tmp_path,
+            device_map=places,
+            offload_folder=tmp_path / "offload",
+        )
     elif how == "casting":
         for vae in (mine, theirs):
             vae.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)

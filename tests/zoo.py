@@ -58,12 +58,16 @@ def small(kind, **overrides):
     return vae
 
 
-def least(kind):
+def fewest_stages(kind):
     """One of each block, for tests whose time goes into compiling."""
+    if kind.startswith("wan"):
+        return {"dim_mult": (1, 1), "temperal_downsample": (True,)}
     two = {key: value[1:] for key, value in DC.items() if isinstance(value, tuple)}
-    sizes = {"wan": {"dim_mult": (1, 1), "temperal_downsample": (True,)}, "dc": two}
-    sizes["wan22"] = sizes["wan"]
-    return small(kind, **sizes.get(kind, {"block_out_channels": (8, 8)}))
+    return two if kind == "dc" else {"block_out_channels": (8, 8)}
+
+
+def least(kind):
+    return small(kind, **fewest_stages(kind))
 
 
 def noise(*shape, seed=1):

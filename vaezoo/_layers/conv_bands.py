@@ -97,16 +97,14 @@ class _Convolution:
         return copies * self.weight_bytes if self.kind in (winograd.Winograd, Direct) else 0
 
     def _as_stored(self, read: int, written: int) -> float:
-        read *= 4 if self.site.upsample else 1
-        spans = len(self.weight_shape) == 5
-        # For 3-D inputs, torch's test of size leaves out the width.
-        elements = read / self.dtype.itemsize / (self.given[-1] + 2 if spans else 1)
-        alone = self.shape[0] * (1 if spans else math.prod(self.shape[2:-2])) == 1
-        if self.dtype == torch.float64 or (alone and elements <= UNFOLDED_ELEMENTS and self.site.base.groups == 1):
-            workspace = self._unfolded(written)
+        copy = 4 * read if self.site.upsample else read
+        rows, columns = (2 * n + 2 if self.site.upsample else n + sum(self.site.pad[:2]) for n in self.given[-2:])
+        if len(self.weight_shape) == 5:  # For clips, torch's test of size leaves out the width.
+            unfolds = self._unfolds(self.shape[0], math.prod(self.given[1:3]) * rows)
         else:
-            workspace = self.weight_bytes + read + written
-        return 2 * read + written + workspace + self.weight_bytes * (self.site.lone_frame == "zeros")
+            unfolds = self._unfolds(self.shape[0] * math.prod(self.shape[2:-2]), self.given[1] * rows * columns)
+        workspace = self._unfolded(written) if unfolds else self.weight_bytes + copy + written
+        return 2 * copy + max(written, workspace) + self.weight_bytes * (self.site.lone_frame == "zeros")
 
     def _direct(self, window: Window, read: int, written: int) -> float:
         site, shape = self.site, self.weight_shape
@@ -119,12 +117,23 @@ class _Convolution:
         total += read * (stacked or not (window.dense or lopsided))
         if self.graph.device.type != "cpu":
             return total + read  # A guess at the library's workspace.
-        if self.dtype == torch.float64 or read <= 1.2 * UNFOLDED_ELEMENTS * self.dtype.itemsize:
-            unfolded = 16 * read * shape[0] // shape[1] if site.upsample else self._unfolded(written)
-            total += unfolded * (shape[-1] > 1) + written * (site.base.groups > 1)
+        low, high = self.reach.rows(window.start, window.stop)
+        least = math.prod(shape[1:-2]) * (high - low - 2 * min(window.above, window.below)) * self.given[-1]
+        batch = self.shape[0] * math.prod(self.shape[2:-2])
         # oneDNN copies the weights into blocks of 16 channels.
-        blocks = math.prod(-(-n // 16) * 16 / n for n in shape[: 2 if shape[1] > 4 else 1])
-        return total + self.weight_bytes * blocks * (16 / 9 if site.upsample else 1)
+        blocked = self.weight_bytes * math.prod(-(-n // 16) * 16 / n for n in shape[: 2 if shape[1] > 4 else 1])
+        if site.upsample:
+            workspace = 16 * read * shape[0] // shape[1] if self.dtype == torch.float64 else written + read
+            return total + workspace + blocked * 16 / 9
+        if self._unfolds(batch, least):
+            unfolded = self._unfolded(written) * (shape[-1] > 1) + written * (site.base.groups > 1)
+            surely = self._unfolds(batch, read // self.dtype.itemsize)
+            return total + max(unfolded, 0 if surely else blocked)
+        return total + blocked
+
+    def _unfolds(self, batch: int, elements: int) -> bool:
+        small = batch == 1 and elements <= UNFOLDED_ELEMENTS and self.site.base.groups == 1
+        return small or self.dtype == torch.float64
 
     def _unfolded(self, written: int) -> int:
         return written * math.prod(self.weight_shape[1:]) // self.weight_shape[0]
