@@ -38,7 +38,7 @@ def find(fetch: Fetch, subfolder: str, variants: Sequence[str | None], needs_con
     kind = read_json(config).get("_class_name", "Autoencoder") if config else "Autoencoder"
     if not str(kind).startswith("Autoencoder"):
         with blaming(config):
-            raise CheckpointError(f"is the config of {str(kind)[:80]}, which is no supported autoencoder")
+            raise CheckpointError(f"is the config of {kind!r:.80}, which is no supported autoencoder")
     for name in (name for variant in variants for name in weight_names(variant)):
         if weights := fetch(prefix + name):
             for shard in shards_of(weights) if name.endswith(".json") else ():

@@ -26,7 +26,7 @@ def arch_of(config: Mapping[str, Any]) -> Arch:
     for kind in MODELS:
         if kind.config_class == config.get("_class_name"):
             return kind.from_config(config)
-    raise UsageError(f"The config is of {str(config.get('_class_name'))[:80]}, which is no supported autoencoder.")
+    raise UsageError(f"The config is of {config.get('_class_name')!r:.80}, which is no supported autoencoder.")
 
 
 def build(arch: Arch) -> Autoencoder:
