@@ -112,7 +112,7 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
         if not band:
             return
         samples = samples if together else 1
-        band = min(band, widest) // (2 if band > CPU_BAND // 4 else 4) if band > SMALL_BAND else 0
+        band = min(band, widest) // (2 if band >= CPU_BAND else 4) if band > SMALL_BAND else 0
         weight_limit = min(weight_limit, 64 * band)
 
 

@@ -98,8 +98,8 @@ class Schedule:
             elif node.op is not None:
                 if self.borders.exchanges:
                     self._fetch_halos(node)
-                # Prepared weights that outweigh the result are not worth holding while later layers run.
-                if 2 * node.op.held >= len(self._states[node].own) * node.row_bytes:
+                # A chain of layers holds all its prepared weights at once, so a heavy one is cheaper to finish.
+                if 4 * node.op.held >= len(self._states[node].own) * node.row_bytes:
                     self._advance(node, math.inf)
         for node in reversed(self._states):
             self._advance(node, math.inf)
