@@ -1,6 +1,7 @@
 """Peak memory, arithmetic and the machine's limit."""
 
 import functools
+import gc
 import math
 import os
 import platform
@@ -34,9 +35,11 @@ def peak_memory(fn: Callable[[], Any], device: torch.device | str = "cpu") -> tu
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
     torch.autograd._prepare_profiler(config, {ProfilerActivity.CPU})
     torch.autograd._enable_profiler(config, {ProfilerActivity.CPU}, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    gc.disable()  # Older garbage, freed meanwhile, would count against what `fn` allocates.
     try:
         result = fn()
     finally:
+        gc.enable()
         recorded: Any = torch.autograd._disable_profiler()
     events = [event for event in recorded.events() if event.name() == "[memory]"]
     live = most = 0
