@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import re
 import shutil
 import threading
@@ -12,7 +13,10 @@ TOKEN = "hf_mock"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """A repo that holds a file GATED needs `TOKEN`. Revisions other than main are folders `REPO@REVISION`."""
+    """Revisions other than main are folders `REPO@REVISION`.
+
+    A repo that holds a file GATED needs `TOKEN`. One that holds MIRROR serves files by commit only.
+    """
 
     def do_HEAD(self):
         match = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", unquote(urlparse(self.path).path))
@@ -21,12 +25,13 @@ class Handler(BaseHTTPRequestHandler):
         repo, revision, name = match.groups()
         if (self.server.root / repo / "GATED").exists() and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if (self.server.root / repo / "MIRROR").exists() and revision not in self.server.commits:
+            return self.answer(404, {})
         revision = self.server.commits.get(revision, revision)
         folder = self.server.root / (repo if revision == "main" else f"{repo}@{revision}")
         if not folder.is_dir():
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        commit, file = hashlib.sha1(revision.encode()).hexdigest(), folder / name
-        self.server.commits[commit] = revision
+        commit, file = self.commit(revision), folder / name
         if not file.is_file():
             return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         etag = hashlib.sha1(bytes(file)).hexdigest()
@@ -34,10 +39,20 @@ class Handler(BaseHTTPRequestHandler):
         return file
 
     def do_GET(self):
-        if file := self.do_HEAD():
+        match = re.fullmatch(r"/api/models/([^/]+/[^/]+)", urlparse(self.path).path)
+        if match and (self.server.root / match[1] / "MIRROR").exists():
+            body = json.dumps({"id": match[1], "sha": self.commit("main")}).encode()
+            self.answer(200, {"Content-Length": len(body)})
+            self.wfile.write(body)
+        elif file := self.do_HEAD():
             self.server.downloads.append(file.relative_to(self.server.root).as_posix())
             with open(file, "rb") as content:
                 shutil.copyfileobj(content, self.wfile)
+
+    def commit(self, revision):
+        commit = hashlib.sha1(revision.encode()).hexdigest()
+        self.server.commits[commit] = revision
+        return commit
 
     def answer(self, status, headers):
         self.server.requests += 1

@@ -2,6 +2,7 @@
 
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
@@ -22,6 +23,7 @@ from .zoo import oracle, small
 def hub(tmp_path, monkeypatch):
     with serving(tmp_path / "hub") as server:
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
         )
@@ -74,6 +76,17 @@ def test_original_files_and_renamed_owners(hub):
     same_weights(vaezoo.diffusers.AutoencoderKLWan.from_single_file(link), wan)
     for source in ("cogvideox-5b-vae", "zai-org/CogVideoX-5b", "THUDM/CogVideoX-5b"):
         same_weights(vaezoo.load(source), cogvideox)
+
+
+@pytest.mark.skipif(not hasattr(huggingface_hub, "resolve_revision"), reason="This huggingface-hub is too old.")
+def test_a_mirror_that_serves_by_commit_only(hub):
+    vae = small("kl")
+    vaezoo.save(vae, hub.root / "a/b")
+    (hub.root / "a/b/MIRROR").touch()
+    for options in ({}, {"local_files_only": True}):
+        same_weights(vaezoo.load("a/b", **options), vae)
+    with pytest.raises(vaezoo.CheckpointError, match="the hub has no"):
+        vaezoo.load("a/b", subfolder="absent")
 
 
 def test_gated_and_missing_repos_say_what_to_do(hub):

@@ -37,7 +37,7 @@ def _spellings(repo: str) -> list[str]:
 
 class _Repo:
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self.name, self.options, self.unreachable = name, dict(options), ""
+        self.name, self.options, self.unreachable, self.resolved = name, dict(options), "", False
 
     def download(self, file: str | None, subfolder: str | None, variant: str | None) -> Found:
         record = known(self.name)
@@ -89,8 +89,8 @@ class _Repo:
             raise NotFoundError(f"{self.name}: has no revision {self.options.get('revision')!r}.") from error
         except errors.LocalEntryNotFoundError as error:
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if status == 404:  # A mirror may not say which part is missing.
-                return None
+            if status == 404:  # A mirror may not say which part is missing, and may serve files by commit only.
+                return self.fetch(name) if self.resolve() else None
             offline = constants.HF_HUB_OFFLINE or self.options.get("local_files_only")
             cause = f"the hub refused the request (HTTP {status})" if status else "the hub cannot be reached"
             self.unreachable = self.unreachable or ("offline mode is on" if offline else cause)
@@ -103,3 +103,18 @@ class _Repo:
             raise NotFoundError(
                 f"{self.name}: downloading {name} failed ({cause}). Check the token, and retry."
             ) from error
+
+    def resolve(self) -> bool:
+        """Replace the branch or tag by its commit, once. Whether that was done."""
+        import huggingface_hub
+
+        # Older versions of the library cannot record the commit, and a download by it would not be found offline.
+        if self.resolved or not hasattr(huggingface_hub, "resolve_revision"):
+            return False
+        self.resolved = True
+        options = {key: value for key, value in self.options.items() if key != "force_download"}
+        try:
+            self.options["revision"] = huggingface_hub.resolve_revision(self.name, **options)
+        except Exception:  # The 404 stands.
+            return False
+        return True
