@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vaezoo
-from vaezoo._layers import direct, norms, winograd
+from vaezoo._layers import direct, norms, products, winograd
 from vaezoo._passes import planner
 
 from .spies import Operations
@@ -40,18 +40,33 @@ def operands(height, width, form):
 @pytest.mark.parametrize(("form", "upsample"), [("image", 0), ("image", 1), ("frames", 0), ("frames", 1), ("clip", 0)])
 @given(height=sides, width=sides, pad=pads)
 def test_kernels_equal_the_plain_convolution(form, upsample, by_convolution, monkeypatch, height, width, pad, no_grad):
-    monkeypatch.setattr(winograd, "_PRODUCT_BY_CONVOLUTION", by_convolution)
+    monkeypatch.setattr(winograd.kernel, "SLOW_PRODUCTS", by_convolution)
     x, weight, bias = operands(height, width, form)
     expected = plain_conv(x, weight, bias, pad, upsample)
-    close(winograd.Winograd(weight, bias, upsample)(x, pad), expected)
-    for kind in (direct.Direct, direct.AsStored):
-        close(kind(weight, bias, (1, 1, 1)[: weight.ndim - 2], 1, upsample)(x, pad), expected)
+    kernel, tables = winograd.Winograd(weight, bias, upsample), {}
+    for pieces in ([x], x.split(2, -2)):
+        close(kernel(pieces, pad, tables), expected)
+    close(direct.Direct(weight, bias, (1, 1, 1)[: weight.ndim - 2], 1, upsample)(x, pad), expected)
+    close(products.AsStored(weight, bias, (1, 1, 1), upsample)(x, pad), expected)
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize("form", ["image", "frames", "clip"])
+@given(height=sides, width=sides, outputs=st.sampled_from([6, 600]))
+def test_products_have_the_values_and_gradients_of_a_convolution(form, kernel, stride, height, width, outputs):
+    x, pad = operands(height, width, form)[0], (0, kernel // 2) * 2
+    inputs = [x, noise(outputs, 5, *[3] * (form == "clip"), kernel, kernel, seed=2), noise(outputs, seed=3)]
+    x, weight, bias = (t.requires_grad_() for t in inputs)
+    ours = products.AsStored(weight, bias, (1, stride, stride), False)(x, pad)
+    found = [(y, *torch.autograd.grad(y.square().mean(), inputs)) for y in (ours, plain_conv(*inputs, pad, 0, stride))]
+    for pair in zip(*found):
+        close(*pair)
 
 
 @pytest.mark.parametrize("form", ["image", "frames", "clip"])
 @given(height=sides, width=sides, pad=pads)
 def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, monkeypatch, height, width, pad):
-    monkeypatch.setattr(winograd, "_STRIP_BYTES", 1)
+    monkeypatch.setattr(winograd.gradient, "_STRIP_BYTES", 1)
     found = []
     for convolve in (lambda *t: winograd.convolve(*t, pad, False), lambda *t: plain_conv(*t, pad)):
         inputs = [t.requires_grad_() for t in operands(height, width, form)]
@@ -72,7 +87,7 @@ def test_wide_models_take_the_fast_routes_and_match_diffusers(kind, monkeypatch)
     for recording in (False, True):
         with torch.set_grad_enabled(recording), Operations() as seen:
             close(vae(x)[0], expected, 1e-4)
-        assert seen.count("embedding_bag") or not winograd._X86
+        assert seen.count("embedding_bag") or not winograd.kernel._X86
 
 
 @every_family

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from .._rows.graph import Map, Rows, rowwise
 from .conv_bands import record
 from .conv_site import History, Site
-from .leaves import base_of, input_dtype, is_plain
+from .leaves import base_of, input_dtype, is_eager, is_plain
+from .products import FEW_PIXELS, product
 
 
 def conv(
@@ -41,10 +42,18 @@ def linear(layer: Any, x: Map) -> Map:
         if is_plain(layer, nn.Linear) and layer.weight.itemsize == 1:  # Stored in float8.
             bias = None if layer.bias is None else layer.bias.to(tokens.dtype)
             return nn.functional.linear(tokens, layer.weight.to(tokens.dtype), bias).movedim(-1, 1)
+        if is_plain(layer, nn.Linear) and band.device.type == "cpu" and is_eager(band):
+            return product(tokens, layer.weight, layer.bias).movedim(-1, 1)
         return layer(tokens).movedim(-1, 1)
 
     shape = (x.shape[0], base_of(layer).out_features, *x.shape[2:])
-    return rowwise(apply, x, shape=shape, copies=0.5 if type(layer) is nn.Linear else 3)
+
+    def turned(rows: int) -> float:
+        assert isinstance(x, Rows)
+        pixels = rows * x.row_size // x.shape[1]
+        return pixels * shape[1] * x.graph.dtype.itemsize / 2 if pixels <= FEW_PIXELS else 0
+
+    return rowwise(apply, x, shape=shape, copies=0.5 if type(layer) is nn.Linear else 3, extra=turned)
 
 
 def cast_for(layer: nn.Module, x: Map) -> Map:

@@ -1,7 +1,9 @@
 """A convolution as a node of a graph: which kernel runs its bands, and the bytes that this costs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +11,9 @@ from torch import Tensor
 from .._rows.graph import Map, Op, Reach, Rows, Window, join, whole
 from . import winograd
 from .conv_site import Site
-from .direct import AsStored, Direct, Pad, avoids_conv3d, working_dtype
+from .direct import Direct, avoids_conv3d, working_dtype
 from .leaves import autocasts, input_dtype, is_plain_conv
+from .products import FEW_PIXELS, AsStored, strip_rows
 
 MAX_APPETITE = 8 << 20
 UNFOLDED_ELEMENTS = 20480
@@ -21,9 +24,12 @@ def record(site: Site, x: Rows) -> Map:
     if site.base.padding_mode != "zeros":
         return whole(lambda all_rows: site.apply(all_rows, site.pad), x, site.output_shape(x.shape, site.pad))
     node = _Convolution(site, x)
-    tile = winograd.TILE if node.kind is winograd.Winograd else node.shape[-2] if node.kind is AsStored else 1
-    appetite = min(node.weight_bytes, MAX_APPETITE)
-    return Rows(x.graph, node.shape, Op(node.open, node.scratch, node.held(), appetite, tile), ((x, node.reach),))
+    op = Op(node.open, node.scratch, node.held(), min(node.weight_bytes, MAX_APPETITE), tile=1)
+    if node.kind is winograd.Winograd:
+        op = replace(op, tile=winograd.TILE, pieces=node.pieces, shares=node.tables)
+    elif node.kind is AsStored and site.weight_shape[-1] > 1:
+        op = replace(op, tile=node.shape[-2])
+    return Rows(x.graph, node.shape, op, ((x, node.reach),))
 
 
 class _Convolution:
@@ -38,27 +44,38 @@ class _Convolution:
         """None: nothing can be prepared, and each band is a call of its own."""
         if is_plain_conv(site.layer) and not torch.is_grad_enabled() and not autocasts(device):
             affordable = winograd.held_bytes(self.weight_shape, site.upsample) <= x.graph.weight_limit
+            affordable &= self.dtype == working_dtype(input_dtype(site.layer, x.graph.dtype, device), device)
             fast = affordable and site.suits_winograd(self.shape, self.dtype, device)
-            self.kind = winograd.Winograd if fast else AsStored if site.outweighs(x.shape, device) else Direct
+            self.kind = winograd.Winograd if fast else AsStored if site.suits_product(x.shape, device) else Direct
+        self.pieces = self.kind is winograd.Winograd and not (self.converted or x.graph.wrap_columns)
 
-    def open(self) -> Callable[[Window, Tensor], Tensor]:
+    def open(self) -> Callable[[Window, Any], Tensor]:
         site, graph, reach = self.site, self.graph, self.reach
         dtype = input_dtype(site.layer, graph.dtype, graph.device)  # A model may be cast in part.
         working = working_dtype(dtype, graph.device)
-        convolve: Callable[[Tensor, Pad], Tensor] = site.apply
-        if self.kind is winograd.Winograd and working == torch.float32:
+        convolve: Callable[..., Tensor] = site.apply
+        if self.kind is winograd.Winograd:
             convolve = winograd.Winograd(*site.weights(working, graph.device), site.upsample)
         elif self.kind is not None:
-            convolve = site.kernel(AsStored if self.kind is AsStored else Direct, working, graph.device)
+            convolve = site.kernel(self.kind, working, graph.device)
 
-        def kernel(window: Window, band: Tensor) -> Tensor:
+        def kernel(window: Window, band: Any) -> Tensor:
             sides = site.pad[:2]
             if graph.wrap_columns and (reach.above or reach.below):
                 band, sides = _wrapped(band, reach.above, reach.below), (0, 0)
             pad = (*sides, window.above, window.below)
+            if self.kind is winograd.Winograd:
+                pieces = [piece.to(working) for piece in (band if self.pieces else [band])]
+                return convolve(pieces, pad, graph.shared if window.usual else None).to(dtype)
             return convolve(band.to(working), pad).to(dtype) if self.kind else convolve(band, pad)
 
         return kernel
+
+    def tables(self, window: Window) -> tuple[Hashable, int]:
+        return winograd.table_bytes(self.weight_shape, self._band(window), self.site.upsample)
+
+    def _band(self, window: Window) -> tuple[int, ...]:
+        return (*self.shape[:-2], window.stop - window.start, self.shape[-1])
 
     def held(self) -> int:
         site = self.site
@@ -69,6 +86,7 @@ class _Convolution:
         cpu, taps = self.graph.device.type == "cpu", math.prod(self.weight_shape[2:])
         relaid = self.kind is Direct and cpu and taps > 1 and self.weight_shape[1] > 1
         copied = relaid or self.converted or site.lone_frame == "copies"
+        copied |= self.kind is AsStored and site.lone_frame is not None
         return self.weight_bytes if self.kind and copied else 0
 
     def scratch(self, window: Window) -> float:
@@ -78,10 +96,10 @@ class _Convolution:
         written = math.prod(self.shape[:-2]) * rows * self.shape[-1] * size
         total: float = read * (self.converted + (self.graph.wrap_columns and before > 0)) + written * self.converted
         if self.kind is winograd.Winograd:
-            band = (*self.shape[:-2], rows, self.shape[-1])
-            total += winograd.scratch_bytes(self.weight_shape, band, self.site.upsample) - written
+            total += winograd.scratch_bytes(self.weight_shape, self._band(window), self.site.upsample, window.usual)
+            total -= written
         elif self.kind is AsStored:
-            total += self._as_stored(read, written)
+            total += self._as_stored(window, read, written)
         else:
             total += self._direct(window, read, written) + (0 if self.kind else 3 * written + self.weight_bytes)
         return max(total, self._opening() - written)
@@ -96,15 +114,13 @@ class _Convolution:
             copies += (25 + 20) / 9 * self.graph.wide_itemsize / self.dtype.itemsize - 16 / 9
         return copies * self.weight_bytes if self.kind in (winograd.Winograd, Direct) else 0
 
-    def _as_stored(self, read: int, written: int) -> float:
-        copy = 4 * read if self.site.upsample else read
-        rows, columns = (2 * n + 2 if self.site.upsample else n + sum(self.site.pad[:2]) for n in self.given[-2:])
-        if len(self.weight_shape) == 5:  # For clips, torch's test of size leaves out the width.
-            unfolds = self._unfolds(self.shape[0], math.prod(self.given[1:3]) * rows)
-        else:
-            unfolds = self._unfolds(self.shape[0] * math.prod(self.shape[2:-2]), self.given[1] * rows * columns)
-        workspace = self._unfolded(written) if unfolds else self.weight_bytes + copy + written
-        return 2 * copy + max(written, workspace) + self.weight_bytes * (self.site.lone_frame == "zeros")
+    def _as_stored(self, window: Window, read: int, written: int) -> float:
+        rows, row_pixels = window.stop - window.start, math.prod(self.shape) // self.shape[1] // self.shape[-2]
+        if math.prod(self.weight_shape[2:]) == 1:
+            return read * (not window.dense) + written * (rows * row_pixels <= FEW_PIXELS)
+        strip, planar = min(rows, strip_rows(self.shape[1], row_pixels)), (4 if self.site.upsample else 1) * read
+        turned = written * (strip * row_pixels <= FEW_PIXELS)
+        return planar + max(planar - written, (self._unfolded(written) + turned) * strip / rows, written * (strip < rows))
 
     def _direct(self, window: Window, read: int, written: int) -> float:
         site, shape = self.site, self.weight_shape

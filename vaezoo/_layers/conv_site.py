@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._latents import widen
 from . import winograd
-from .direct import AsStored, Direct, Pad, doubled, from_frames, padded, to_frames, working_dtype
+from .direct import Direct, Pad, doubled, from_frames, padded, to_frames, working_dtype
 from .leaves import autocasts, input_dtype, is_eager, is_plain_conv
+from .products import SLOW_PRODUCTS, AsStored
 
 History = Literal["zeros", "copies"]
 """What a causal convolution sees before a clip: zeros, or copies of the first frame."""
@@ -47,10 +48,14 @@ class Site(NamedTuple):
         simple = self.base.groups == 1 and max(self.base.stride) == 1 and not autocasts(device)
         return simple and winograd.suits(self.weight_shape, dtype, device, math.prod(shape) // shape[1])
 
-    def outweighs(self, given: tuple[int, ...], device: torch.device) -> bool:
-        """Whether the weights are so much larger than the maps that rearranging them would be most of the work."""
+    def suits_product(self, given: tuple[int, ...], device: torch.device) -> bool:
+        """Whether `AsStored` is faster: nothing is unfolded, or rearranging the weights would be much of the work."""
+        if device.type != "cpu" or self.base.groups > 1:
+            return False
+        if math.prod(self.weight_shape[2:]) == 1 and not SLOW_PRODUCTS:
+            return True
         maps = math.prod(given) + math.prod(self.output_shape(given, self.pad))
-        return device.type == "cpu" and self.weight_shape[-1] > 1 and math.prod(self.weight_shape) > 2 * maps
+        return math.prod(self.weight_shape) > (32 if SLOW_PRODUCTS else 2) * maps
 
     def apply(self, x: Tensor, pad: Pad) -> Tensor:
         x = x.to(input_dtype(self.layer, x.dtype, x.device))
@@ -64,12 +69,14 @@ class Site(NamedTuple):
         if eager and whole_map and self.suits_winograd(self.output_shape(x.shape, pad), working, x.device):
             y = winograd.convolve(x.to(working), *self.weights(working, x.device), pad, self.upsample)
         else:
-            kind = AsStored if eager and self.outweighs(x.shape, x.device) else Direct
+            kind = AsStored if eager and self.suits_product(x.shape, x.device) else Direct
             y = self.kernel(kind, working, x.device)(x.to(working), pad)
         return y.to(x.dtype)
 
     def kernel(self, kind: type[Direct | AsStored], dtype: torch.dtype, device: torch.device) -> Direct | AsStored:
-        return kind(*self.weights(dtype, device), self.base.stride, self.base.groups, self.upsample)
+        if kind is AsStored:
+            return AsStored(*self.weights(dtype, device), self.base.stride, self.upsample)
+        return Direct(*self.weights(dtype, device), self.base.stride, self.base.groups, self.upsample)
 
     def call(self, x: Tensor, pad: Pad) -> Tensor:
         """Call the layer itself. It adds its own padding everywhere, so what that spoils is cropped."""

@@ -1,7 +1,6 @@
 """Convolution by torch's own kernels, with as little arithmetic as they allow."""
 
 import functools
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -96,22 +95,3 @@ class Direct:
         else:
             y = F.conv2d(frames, self.weight, self.bias, self.stride[-2:], (down, across), groups=self.groups)
         return from_frames(y, x)
-
-
-@dataclass
-class AsStored:
-    """As `Direct`, but the input takes on the weights' layout instead of the other way round."""
-
-    weight: Tensor
-    bias: Tensor | None
-    stride: tuple[int, ...]
-    groups: int
-    upsample: bool
-
-    def __call__(self, x: Tensor, pad: Pad) -> Tensor:
-        x = padded(x, pad)
-        x = doubled(x)[..., 1:-1, 1:-1] if self.upsample else x
-        if self.weight.ndim == 5:
-            return laid_out(F.conv3d(x.contiguous(), self.weight, self.bias, self.stride))
-        y = F.conv2d(to_frames(x).contiguous(), self.weight, self.bias, self.stride[-2:], groups=self.groups)
-        return from_frames(laid_out(y), x)

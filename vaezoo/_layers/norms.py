@@ -154,7 +154,7 @@ def _moments(x: Tensor) -> Tensor:
 
 
 def _merge(parts: Sequence[Tensor]) -> Tensor:
-    return _pool(torch.stack(list(parts), 1), 1)
+    return parts[0] if len(parts) == 1 else _pool(torch.stack(list(parts), 1), 1)
 
 
 def _pool(moments: Tensor, axis: int) -> Tensor:

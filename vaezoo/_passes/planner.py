@@ -15,11 +15,12 @@ from . import banded
 from .banded import Plan
 from .job import Job
 
-CPU_BAND = 4 << 20
+CPU_BAND = 8 << 20
 """Bytes. With its scratch such a band stays in the processor's cache, and is small enough for malloc to reuse."""
 LARGE_BAND = 1 << 27
 """Elements. Bands grow to at most 4 times this, and stacked frames to 12, so no tensor reaches 2³¹."""
-SMALL_BAND = 128 << 10
+USUAL_FLOOR, SMALL_BAND = 2 << 20, 128 << 10
+"""Bytes. Below the first, the scheduler costs as much time as the layers, so only a budget goes there."""
 MAX_SPAN = 5
 HEADROOM = 0.85
 """The share of an accelerator's free memory to plan with. The allocator loses the rest to fragments."""
@@ -94,17 +95,15 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
     band = CPU_BAND if cpu else LARGE_BAND * job.dtype.itemsize
     spans = [1]
     if job.timing.free and not streaming:
-        # Wide layers on small frames spend their time on transforming weights, unless a chunk has many frames.
-        channels, pixels = job.widths[1], math.prod(job.latent_sides)
-        if cpu and channels >= 256 and MAX_SPAN * pixels >= winograd.MIN_PIXELS:
-            spans.insert(0, min(MAX_SPAN, max(1, 4 * channels // pixels)))
+        if cpu:
+            spans.insert(0, _span(job))
         if cache is None:  # A clip in one chunk needs no cache, only a few rows of every frame.
             spans.append(job.shape[2])
     widest = job.widest(job.chunks(not cache, spans[0])) * job.dtype.itemsize
     together = streaming or cache is not None or mixes_samples(job)
     samples = job.shape[0] if together else max(1, min(job.shape[0], (16 if cpu else 1) * band // widest))
     # Speed must not cost more memory than the plain pass would take.
-    band = min(band, max(samples * widest // 16, SMALL_BAND)) if cpu else band
+    band = min(band, max(samples * widest // 8, USUAL_FLOOR)) if cpu else band
     weight_limit = samples * widest
     while True:
         for span in spans:
@@ -112,8 +111,17 @@ def _plans(job: Job, cache: Cache | None, streaming: bool) -> Iterator[Plan]:
         if not band:
             return
         samples = samples if together else 1
-        band = min(band, widest) // (2 if band >= CPU_BAND else 4) if band > SMALL_BAND else 0
+        band = min(band, widest) // (2 if band >= CPU_BAND // 2 else 4) if band > SMALL_BAND else 0
         weight_limit = min(weight_limit, 64 * band)
+
+
+def _span(job: Job) -> int:
+    """Each chunk prepares its weights and reads its history anew, so wide models gain from many frames in one."""
+    per_pixel, channels = job.widths
+    if channels < 256:
+        return 1
+    thinnest = winograd.TILE * job.timing.factor * job.latent_sides[1] * job.factor * per_pixel * 4
+    return min(MAX_SPAN, max(1, int(2 * CPU_BAND // thinnest), 4 * channels // math.prod(job.latent_sides)))
 
 
 def mixes_samples(job: Job) -> bool:

@@ -7,7 +7,7 @@ an output row needs. The functions here take either kind, so a model is written 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +25,8 @@ class Graph:
     """The most bytes that one layer may spend on transformed weights."""
     wrap_columns: bool = False
     nodes: list[Rows | Summary] = field(default_factory=list)
+    shared: dict[Any, Any] = field(default_factory=dict)
+    """What kernels keep for each other until the pass ends. See `Op.shares`."""
 
     @property
     def wide_itemsize(self) -> int:
@@ -53,6 +55,8 @@ class Window(NamedTuple):
     below: int = 0
     dense: bool = True
     """Whether the input is a whole tensor, as opposed to a slice of one."""
+    usual: bool = False
+    """Whether the node has several bands of this height."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ class Op:
     """Bytes of a band that is large enough to pay for reading the weights."""
     tile: int = 0
     """If not 0, thin bands are wasteful and rows are best computed in multiples of this."""
+    pieces: bool = False
+    """Whether the kernel takes each input as a list of consecutive bands, which saves joining them."""
+    shares: Callable[[Window], tuple[Hashable, int]] | None = None
+    """The name and bytes of what a usual band leaves in `Graph.shared`."""
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ code counts every byte, and a dry run does only that: this is the memory estimat
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,7 @@ class Schedule:
         self._states: dict[Rows, _State] = {}
         self._parts: dict[Summary, list[Any]] = {}
         self._sizes: dict[Summary, int] = {}
+        self._shared: set[Hashable] = set()
         self._readers: dict[Summary, int] = dict.fromkeys(wanted, 1)
         for node in self._nodes:
             if isinstance(node, Summary):
@@ -136,7 +137,7 @@ class Schedule:
             rows = row - state.done
             if rows >= 2 * state.step or (node.op.tile and rows < state.step):
                 rows = state.step
-            multiple = max((reach.up for _, reach in node.inputs), default=1)
+            multiple = max([1, node.op.tile, *(reach.up for _, reach in node.inputs)])
             stop = min(state.own.stop, -(-(state.done + rows) // multiple) * multiple)
             for x, reach in node.inputs:
                 self._advance(x, reach.rows(state.done, stop)[1])
@@ -152,19 +153,24 @@ class Schedule:
         if start == state.own.start:
             self._change(op.held)
             state.kernel = None if self.dry else op.open()
+        usual = stop - start == state.step and len(state.own) >= 4 * state.step
+        window, tensors = Window(start, stop, usual=usual), []
+        if usual and op.shares is not None:
+            name, size = op.shares(window)
+            self._change(0 if name in self._shared else size)
+            self._shared.add(name)
         before = self.live
-        window, tensors = Window(start, stop), []
         for index, (x, reach) in enumerate(node.inputs):
             low, high = reach.rows(start, stop)
             bands = sorted([*self._states[x].bands, *state.halos], key=lambda band: band.start)
             bands = [band for band in bands if band.start < high and band.stop > low]
             first, last = max(low, bands[0].start), min(high, bands[-1].stop)
-            tensors.append(None if self.dry else _cut(bands, first, last))
-            if len(bands) > 1:
+            tensors.append(None if self.dry else (_pieces if op.pieces else _cut)(bands, first, last))
+            if len(bands) > 1 and not op.pieces:
                 self._change((last - first) * x.row_bytes)
             if index == 0:
                 dense = len(bands) > 1 or bands[0].size == (last - first) * x.row_bytes
-                window = Window(start, stop, first - low, high - last, dense)
+                window = Window(start, stop, first - low, high - last, dense, usual)
         size = (stop - start) * node.row_bytes
         self._touch(size + op.scratch(window))
         result = None if self.dry else state.kernel(window, *tensors, *(self.values[s] for s in node.summaries))
@@ -269,9 +275,13 @@ class Schedule:
             raise OverLimit
 
 
-def _cut(bands: Sequence[_Band], start: int, stop: int) -> Tensor:
+def _pieces(bands: Sequence[_Band], start: int, stop: int) -> list[Tensor]:
     touched = [band for band in bands if band.start < stop and band.stop > start]
-    return join([band.tensor[..., max(start - band.start, 0) : stop - band.start, :] for band in touched], -2)
+    return [band.tensor[..., max(start - band.start, 0) : stop - band.start, :] for band in touched]
+
+
+def _cut(bands: Sequence[_Band], start: int, stop: int) -> Tensor:
+    return join(_pieces(bands, start, stop), -2)
 
 
 def _needed(graph: Graph, targets: Sequence[Rows | Summary]) -> list[Rows | Summary]:

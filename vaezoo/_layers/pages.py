@@ -1,0 +1,31 @@
+"""Large buffers on the CPU, without a page fault for every 4 KiB."""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_ALWAYS_FRESH = 32 << 20
+"""From this size, glibc never reuses a block: each comes from the kernel, and faulting it in outweighs filling it."""
+
+
+@functools.cache
+def _madvise() -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+
+
+def empty_in_huge_pages(*shape: int) -> Tensor:
+    """An empty float32 tensor. The advice, which NumPy gives for its arrays too, is for this block alone."""
+    tensor = torch.empty(shape, dtype=torch.float32, device="cpu")
+    if tensor.nbytes >= _ALWAYS_FRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+# glibc gives freed memory back once twice the largest block that it has seen freed lies unused, and the next band's
+# scratch then faults it in again. This block is never touched, and has the effect of freeing any tensor of its size.
+bytes(_ALWAYS_FRESH - (1 << 20))
