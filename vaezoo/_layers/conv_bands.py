@@ -117,10 +117,12 @@ class _Convolution:
     def _as_stored(self, window: Window, read: int, written: int) -> float:
         rows, row_pixels = window.stop - window.start, math.prod(self.shape) // self.shape[1] // self.shape[-2]
         if math.prod(self.weight_shape[2:]) == 1:
-            return read * (not window.dense) + written * (rows * row_pixels <= FEW_PIXELS)
+            return read * (not (window.dense or self.converted)) + written * (rows * row_pixels <= FEW_PIXELS)
         strip, planar = min(rows, strip_rows(self.shape[1], row_pixels)), (4 if self.site.upsample else 1) * read
         turned = written * (strip * row_pixels <= FEW_PIXELS)
-        return planar + max(planar - written, (self._unfolded(written) + turned) * strip / rows, written * (strip < rows))
+        return planar + max(
+            planar - written, (self._unfolded(written) + turned) * strip / rows, written * (strip < rows)
+        )
 
     def _direct(self, window: Window, read: int, written: int) -> float:
         site, shape = self.site, self.weight_shape

@@ -14,7 +14,9 @@ _ALWAYS_FRESH = 32 << 20
 
 @functools.cache
 def _madvise() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 def empty_in_huge_pages(*shape: int) -> Tensor:
