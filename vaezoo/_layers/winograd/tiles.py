@@ -48,12 +48,12 @@ def matrices(upsample: bool) -> _Matrices:
 class Table(NamedTuple):
     """Sums of pixels. Each starts at an offset into the pixels' numbers and their factors."""
 
-    index: Tensor
+    numbers: Tensor
     offsets: Tensor
     factors: Tensor
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        return F.embedding_bag(self.index, pixels, self.offsets, mode="sum", per_sample_weights=self.factors)
+        return F.embedding_bag(self.numbers, pixels, self.offsets, mode="sum", per_sample_weights=self.factors)
 
 
 def _repeated(index: Tensor, factors: Tensor, counts: Tensor, origins: Tensor) -> Table:
