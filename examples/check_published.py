@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import vaezoo
-from vaezoo._registry import RECORDS
+from vaezoo._registry import RECORDS  # Private: this script is kept in step with the package.
 
 TOLERANCE = 1e-4
 """Of the largest difference, over the larger of 1 and the largest value."""

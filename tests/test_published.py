@@ -36,11 +36,13 @@ def test_a_photograph_gives_diffusers_values_on_every_route(no_grad):
     theirs = diffusers.AutoencoderKL.from_pretrained("stabilityai/sdxl-vae")
     photograph = np.array(Image.open(DATA / "sample.jpg").resize((144, 96)))
     x = torch.from_numpy(photograph).permute(2, 0, 1)[None] / 127.5 - 1
-    z = theirs.encode(x).latent_dist.mode()
+    rounded = theirs.encode(x).latent_dist.mode()
+    z = copy.deepcopy(theirs).double().encode(x.double()).latent_dist.mode().float()
     y = theirs.decode(z).sample
-    for recording, options in ((False, {}), (False, {"max_memory": "40MiB"}), (True, {})):
+    for recording, options in ((False, {}), (False, {"max_memory": "56MiB"}), (True, {})):
         with torch.set_grad_enabled(recording):
-            close(vae.encode(x, **options).mean, z, 1e-4)
+            # This encoder amplifies float32's rounding: diffusers itself is 1.3e-4 from its float64 result.
+            assert (vae.encode(x, **options).mean - z).norm() <= 2 * (rounded - z).norm()
             close(vae.decode(z, **options), y, 1e-4)
     assert (y - x).square().mean() < 4 / 10**2  # 20 dB: these are trained weights.
     with pytest.raises(vaezoo.PrecisionError, match="overflowed float16"):

@@ -94,15 +94,17 @@ class _Convolution:
         rows, before, size = window.stop - window.start, self.site.pad[0], self.dtype.itemsize
         read = math.prod(self.given[:-2]) * (high - low) * (self.given[-1] + 2 * before) * size
         written = math.prod(self.shape[:-2]) * rows * self.shape[-1] * size
-        total: float = read * (self.converted + (self.graph.wrap_columns and before > 0)) + written * self.converted
+        work: float
         if self.kind is winograd.Winograd:
-            total += winograd.scratch_bytes(self.weight_shape, self._band(window), self.site.upsample, window.usual)
-            total -= written
+            work = winograd.scratch_bytes(self.weight_shape, self._band(window), self.site.upsample, window.usual)
+            work -= written
         elif self.kind is AsStored:
-            total += self._as_stored(window, read, written)
+            work = self._as_stored(window, read, written)
         else:
-            total += self._direct(window, read, written) + (0 if self.kind else 3 * written + self.weight_bytes)
-        return max(total, self._opening() - written)
+            work = self._direct(window, read, written) + (0 if self.kind else 3 * written + self.weight_bytes)
+        if self.converted:  # The result is narrowed only after the kernel has freed its workspace.
+            work = read + written + max(work - written * self.graph.dtype.itemsize / size, 0)
+        return max(work + read * (self.graph.wrap_columns and before > 0), self._opening() - written)
 
     def _opening(self) -> float:
         """What preparing the weights takes beside the prepared ones."""
