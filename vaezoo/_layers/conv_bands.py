@@ -102,8 +102,8 @@ class _Convolution:
             work = self._as_stored(window, read, written)
         else:
             work = self._direct(window, read, written) + (0 if self.kind else 3 * written + self.weight_bytes)
-        if self.converted:  # The result is narrowed only after the kernel has freed its workspace.
-            work = read + written + max(work - written * self.graph.dtype.itemsize / size, 0)
+        if self.converted:  # An upsampler's large workspace is gone by the time that its result is narrowed.
+            work = read + written + max(work - self.site.upsample * written * self.graph.dtype.itemsize / size, 0)
         return max(work + read * (self.graph.wrap_columns and before > 0), self._opening() - written)
 
     def _opening(self) -> float:
