@@ -47,6 +47,12 @@ def activate(x: Map, name: str | None) -> Map:
     return x if name is None else rowwise(lambda band: _activate(band, name, False), x, shape=x.shape)
 
 
+def gate(x: Map) -> Map:
+    """The first half of the channels, times the SiLU of the second."""
+    half = x.shape[1] // 2
+    return rowwise(lambda band: band[:, :half] * F.silu(band[:, half:]), x, copies=0.5)
+
+
 def dropout(x: Map, probability: float, training: bool) -> Map:
     if not (probability and training):
         return x

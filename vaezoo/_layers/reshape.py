@@ -1,5 +1,7 @@
 """Parameter-free moves of values between channels, space and time."""
 
+from typing import Any
+
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -30,38 +32,28 @@ def pick_frames(x: Map, frames: list[int]) -> Map:
     return rowwise(lambda band: join([band[:, :, t : t + 1] for t in frames], 2), x)
 
 
-def move(x: Tensor, source: str, target: str, **sizes: int) -> Tensor:
+def move(x: Map, source: str, target: str, **sizes: int) -> Any:
     """`einops.rearrange`, written with the channels last, in one copy that keeps them so in memory."""
-    return rearrange(x.movedim(1, -1), f"{source} -> {target}", **sizes).movedim(-1, 1)
+    return rowwise(lambda band: rearrange(band.movedim(1, -1), f"{source} -> {target}", **sizes).movedim(-1, 1), x)
 
 
-def unshuffle(x: Tensor) -> Tensor:
+def unshuffle(x: Map) -> Any:
     return move(x, "b (h i) (w j) c", "b h w (c i j)", i=2, j=2)
 
 
-def shuffle(x: Tensor) -> Tensor:
+def shuffle(x: Map) -> Any:
     return move(x, "b h w (c i j)", "b (h i) (w j) c", i=2, j=2)
 
 
-def mean_to(x: Tensor, channels: int) -> Tensor:
-    """Each output is the mean of consecutive input channels."""
-    group = x.shape[1] // channels
-    if group == 1:
-        return x.clone()
-    if group > 8:
-        return x.movedim(1, -1).unflatten(-1, (channels, group)).mean(-1).movedim(-1, 1)
-    # A reduction over so short an axis is several times slower than adding its slices.
-    parts = x.unflatten(1, (channels, group)).unbind(2)
-    total = parts[0].to(torch.promote_types(x.dtype, torch.float32))
-    for part in parts[1:]:
-        total = total + part
-    return (total / group).to(x.dtype)
+def average_pairs(x: Map) -> Map:
+    """The mean of each two frames. An odd chunk keeps its first frame."""
+    alone = x.shape[2] % 2
 
+    def apply(band: Tensor) -> Tensor:
+        pairs = (band[:, :, alone::2] + band[:, :, alone + 1 :: 2]) / 2
+        return join([band[:, :, :1], pairs], 2) if alone else pairs
 
-def repeat_to(x: Tensor, channels: int) -> Tensor:
-    """Adjacent copies of each channel. An expand and a reshape, because ONNX export trips on `repeat_interleave`."""
-    last = x.movedim(1, -1).unsqueeze(-1)
-    return last.expand(*last.shape[:-1], channels // x.shape[1]).flatten(-2).movedim(-1, 1)
+    return rowwise(apply, x, copies=0.5)
 
 
 def with_history(x: Tensor, frames: int, copies: bool) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._arch import (
     Arch,
@@ -23,9 +23,9 @@ from .._latents import Statistics
 from .._layers.carry import Carry
 from .._layers.conv import conv
 from .._layers.norms import modulated_norm, norm
-from .._layers.reshape import pick_frames
+from .._layers.reshape import average_pairs, pick_frames
 from .._recompute import Block, checkpointed
-from .._rows.graph import Map, join, rowwise
+from .._rows.graph import Map
 
 Carried = tuple[Map, Cache | None]
 DOWN_BLOCK, UP_BLOCK = "CogVideoXDownBlock3D", "CogVideoXUpBlock3D"
@@ -151,13 +151,6 @@ class Residual(Block):
         return conv(self.conv_shortcut, x) + h, carry.cache
 
 
-def average_pairs(x: Tensor) -> Tensor:
-    """An odd chunk keeps its first frame."""
-    alone = x.shape[2] % 2
-    pairs = (x[:, :, alone::2] + x[:, :, alone + 1 :: 2]) / 2
-    return join([x[:, :, :1], pairs], 2) if alone else pairs
-
-
 class Downsample(Block):
     def __init__(self, width: int, temporal: bool) -> None:
         super().__init__()
@@ -167,7 +160,7 @@ class Downsample(Block):
     @checkpointed
     def forward(self, x: Map) -> Map:
         if self.temporal and x.shape[2] > 1:
-            x = rowwise(average_pairs, x, copies=0.5)
+            x = average_pairs(x)
         return conv(self.conv, x, pad=(0, 1))
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from .._arch import Arch, require, require_activation, require_each, require_layers, require_widths, scaled
 from .._autoencoder import Autoencoder
@@ -14,10 +13,11 @@ from .._chunking import Direction
 from .._latents import Statistics
 from .._layers.attention import linear_attention
 from .._layers.conv import conv, linear
-from .._layers.norms import RMSNorm, activate, norm
-from .._layers.reshape import concat, mean_to, repeat_to, shuffle, unshuffle
+from .._layers.norms import RMSNorm, activate, gate, norm
+from .._layers.reshape import concat, shuffle, unshuffle
+from .._layers.shortcuts import averaging_shortcut, repeating_shortcut
 from .._recompute import Block, checkpointed
-from .._rows.graph import Map, rowwise
+from .._rows.graph import Map
 
 BLOCKS = ("ResBlock", "EfficientViTBlock")
 NORMS = ("rms_norm", "batch_norm")
@@ -177,11 +177,6 @@ class Attention(Normed):
         return linear(self.to_out, concat([linear_attention(scale, self.head) for scale in scales], 1))
 
 
-def _gate(u: Tensor) -> Tensor:
-    values, gates = u.chunk(2, dim=1)
-    return values * F.silu(gates)
-
-
 class GatedConv(Normed):
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -195,7 +190,7 @@ class GatedConv(Normed):
 
     def _branch(self, x: Map) -> Map:
         u = conv(self.conv_depth, activate(conv(self.conv_inverted, x), "silu"))
-        return conv(self.conv_point, rowwise(_gate, u, copies=0.5))
+        return conv(self.conv_point, gate(u))
 
 
 class EfficientViT(nn.Module):
@@ -216,8 +211,8 @@ class Downsample(Block):
 
     @checkpointed
     def forward(self, x: Map) -> Map:
-        y = conv(self.conv, x) if self.strided else rowwise(unshuffle, conv(self.conv, x))
-        return y + rowwise(lambda band: mean_to(unshuffle(band), self.width), x, copies=2) if self.shortcut else y
+        y = conv(self.conv, x) if self.strided else unshuffle(conv(self.conv, x))
+        return y + averaging_shortcut(x, self.width, 2) if self.shortcut else y
 
 
 class Upsample(Block):
@@ -228,8 +223,8 @@ class Upsample(Block):
 
     @checkpointed
     def forward(self, x: Map) -> Map:
-        y = conv(self.conv, x, upsample=True) if self.nearest else rowwise(shuffle, conv(self.conv, x))
-        return y + rowwise(lambda band: shuffle(repeat_to(band, 4 * self.width)), x, copies=1) if self.shortcut else y
+        y = conv(self.conv, x, upsample=True) if self.nearest else shuffle(conv(self.conv, x))
+        return y + repeating_shortcut(x, self.width, 2) if self.shortcut else y
 
 
 def _blocks(arch: DCArch, stage: StageSpec) -> list[nn.Module]:
@@ -263,7 +258,7 @@ class Encoder(nn.Module):
         for stage in self.down_blocks:
             x = stage(x)
         y, latents = conv(self.conv_out, x), self.latents
-        return y if latents is None else y + rowwise(lambda band: mean_to(band, latents), x, copies=2)
+        return y if latents is None else y + averaging_shortcut(x, latents)
 
 
 class Decoder(nn.Module):
@@ -288,7 +283,7 @@ class Decoder(nn.Module):
     def forward(self, z: Map) -> Map:
         x, width = conv(self.conv_in, z), self.width
         if width is not None:
-            x = x + rowwise(lambda band: repeat_to(band, width), z)
+            x = x + repeating_shortcut(z, width)
         for stage in reversed(self.up_blocks):
             x = stage(x)
         return _apply(self.conv_out, norm(self.norm_out, x, self.activation))

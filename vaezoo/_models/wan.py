@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._arch import Arch, require, require_each, require_layers, require_widths
 from .._autoencoder import Autoencoder
@@ -15,10 +15,11 @@ from .._layers.attention import softmax_attention
 from .._layers.carry import Carry
 from .._layers.conv import conv
 from .._layers.norms import PixelNorm, dropout, norm
-from .._layers.reshape import concat, mean_to, move, repeat_to, section, with_history
+from .._layers.reshape import concat, move, section
+from .._layers.shortcuts import averaging_shortcut, repeating_shortcut
 from .._recompute import Block, checkpointed
 from .._registry import WAN_MEAN, WAN_STD
-from .._rows.graph import Map, rowwise
+from .._rows.graph import Map
 
 Carried = tuple[Map, Cache | None]
 
@@ -202,20 +203,9 @@ class Upsample(Block):
             x = carry.bypass(self.time_conv, x, zeros=2)
         elif self.time_conv is not None:
             pairs = carry.conv(self.time_conv, section(x, 2, 1, x.shape[2]) if carry.first else x)
-            doubled = rowwise(lambda u: move(u, "b t h w (i c)", "b (t i) h w c", i=2), pairs)
+            doubled = move(pairs, "b t h w (i c)", "b (t i) h w c", i=2)
             x = concat([section(x, 2, 0, 1), doubled], 2) if carry.first else doubled
         return conv(self.resample["1"], x, upsample=True), carry.cache
-
-
-def averaging_shortcut(x: Tensor, width: int, time: int, space: int, first: bool) -> Tensor:
-    if first and time == 2:
-        x = with_history(x, 1, copies=False)
-    return mean_to(move(x, "b (t q) (h i) (w j) c", "b t h w (c q i j)", q=time, i=space, j=space), width)
-
-
-def repeating_shortcut(x: Tensor, width: int, time: int, first: bool) -> Tensor:
-    y = move(repeat_to(x, width * time * 4), "b t h w (c q i j)", "b (t q) (h i) (w j) c", q=time, i=2, j=2)
-    return y[:, :, 1:].clone() if first and time == 2 else y
 
 
 def _residuals(inputs: int, outputs: int, count: int, arch: WanArch) -> nn.ModuleList:
@@ -225,20 +215,20 @@ def _residuals(inputs: int, outputs: int, count: int, arch: WanArch) -> nn.Modul
 class ResidualDownStage(nn.Module):
     def __init__(self, arch: WanArch, inputs: int, width: int, temporal: bool | None) -> None:
         super().__init__()
-        self.cell = (width, 2 if temporal else 1, 1 if temporal is None else 2)
+        self.cell = (width, 1 if temporal is None else 2, 2 if temporal else 1)
         self.resnets = _residuals(inputs, width, arch.num_res_blocks, arch)
         self.downsampler = None if temporal is None else Downsample(width, temporal)
 
     def forward(self, x: Map, cache: Cache | None = None) -> Carried:
         carry = Carry(self, cache)
-        shortcut = rowwise(lambda band: averaging_shortcut(band, *self.cell, carry.first), x, copies=3)
+        shortcut = averaging_shortcut(x, *self.cell, carry.first)
         return carry.block(self.downsampler, carry.block(self.resnets, x)) + shortcut, carry.cache
 
 
 class ResidualUpStage(nn.Module):
     def __init__(self, arch: WanArch, inputs: int, width: int, temporal: bool | None) -> None:
         super().__init__()
-        self.cell = (width, 2 if temporal else 1)
+        self.cell = (width, 2, 2 if temporal else 1)
         self.resnets = _residuals(inputs, width, arch.num_res_blocks + 1, arch)
         self.upsampler = None if temporal is None else Upsample(width, width, temporal)
 
@@ -246,7 +236,7 @@ class ResidualUpStage(nn.Module):
         carry = Carry(self, cache)
         y = carry.block(self.upsampler, carry.block(self.resnets, x))
         if self.upsampler is not None:
-            y = y + rowwise(lambda band: repeating_shortcut(band, *self.cell, carry.first), x, copies=2)
+            y = y + repeating_shortcut(x, *self.cell, carry.first)
         return y, carry.cache
 
 
@@ -310,11 +300,11 @@ _PIXELS, _PATCHES = "b t (h i) (w j) c", "b t h w (c j i)"
 
 
 def fold_patches(x: Map, patch: int) -> Map:
-    return x if patch == 1 else rowwise(lambda band: move(band, _PIXELS, _PATCHES, i=patch, j=patch), x)
+    return x if patch == 1 else move(x, _PIXELS, _PATCHES, i=patch, j=patch)
 
 
 def unfold_patches(x: Map, patch: int) -> Map:
-    return x if patch == 1 else rowwise(lambda band: move(band, _PATCHES, _PIXELS, i=patch, j=patch), x)
+    return x if patch == 1 else move(x, _PATCHES, _PIXELS, i=patch, j=patch)
 
 
 class Wan(Autoencoder):
