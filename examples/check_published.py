@@ -2,14 +2,17 @@
 
     python examples/check_published.py qwen-image-vae [PHOTOGRAPH]
 
-Each library loads the same files by itself. The exit code is 1 if they differ by more than the tolerance.
+Each library loads the same files by itself. The exit code is 1 if they differ by more than the tolerance, and
+by more than float32's rounding explains.
 """
 
 import argparse
+import copy
 import math
 import sys
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import crops
 import diffusers
@@ -17,7 +20,7 @@ import torch
 from torch import Tensor
 
 import vaezoo
-from vaezoo._registry import RECORDS  # Private: this script is kept in step with the package.
+from vaezoo._registry import RECORDS
 
 TOLERANCE = 1e-4
 """Of the largest difference, over the larger of 1 and the largest value."""
@@ -29,6 +32,11 @@ def difference(ours: Tensor, theirs: Tensor) -> float:
 
 def psnr(y: Tensor, x: Tensor) -> float:
     return 10 * math.log10(4 / (y.clamp(-1, 1) - x).square().mean().item())
+
+
+def encoded(model: Any, x: Tensor) -> Tensor:
+    result = model.encode(x)[0]
+    return result if isinstance(result, Tensor) else result.mode()
 
 
 @torch.no_grad()
@@ -43,17 +51,20 @@ def check(name: str, photograph: Path, device: str) -> bool:
     inputs = {"photograph": x if ours.causal else x[:, :, 0]}
     if ours.causal:
         inputs["panning clip"] = torch.cat([x.roll(-t, -1)[..., :128, :128] for t in range(17)], 2)
-    worst = 0.0
+    agree = True
     for label, x in inputs.items():
-        encoded = theirs.encode(x)[0]
-        z = encoded if isinstance(encoded, Tensor) else encoded.mode()
+        z = encoded(theirs, x)
         (y, posterior), expected = ours(x), theirs.decode(z).sample
         gaps = difference(posterior.mean, z), difference(ours.decode(z), expected)
         print(f"{label}: largest difference {gaps[0]:.2g} in the latents and {gaps[1]:.2g} in the decoding")
         print(f"{label}: PSNR {psnr(y, x):.2f} dB; diffusers {psnr(expected, x):.2f} dB")
-        worst = max(worst, *gaps)
-    print("they agree" if worst <= TOLERANCE else f"they differ by more than {TOLERANCE}")
-    return worst <= TOLERANCE
+        rounding = 0.0
+        if gaps[0] > TOLERANCE:  # Some trained encoders, such as SDXL's, amplify float32's rounding beyond that.
+            rounding = difference(z, encoded(copy.deepcopy(theirs).cpu().double(), x.cpu().double()).to(z))
+            print(f"{label}: diffusers' latents differ by {rounding:.2g} from its own in float64")
+        agree &= gaps[0] <= max(TOLERANCE, 2 * rounding) and gaps[1] <= TOLERANCE
+    print("they agree" if agree else "they differ")
+    return agree
 
 
 def main() -> None:
