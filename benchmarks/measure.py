@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch._C._profiler import ProfilerActivity, RecordScope
 from torch.utils.flop_counter import FlopCounterMode
 
+from vaezoo._layers.processor import EMULATED
+
 
 def timed(fn: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
     wait = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
@@ -88,7 +90,7 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cpu":
-        return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return torch.bfloat16 not in EMULATED
     return device.type != "cuda" or torch.cuda.is_bf16_supported()
 
 

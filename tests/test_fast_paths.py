@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vaezoo
-from vaezoo._layers import direct, norms, products, winograd
+from vaezoo._layers import direct, norms, processor, products, winograd
 from vaezoo._passes import planner
 
 from .spies import Operations
@@ -159,6 +159,21 @@ def test_a_hook_on_a_block_sees_whole_tensors(no_grad):
 )
 def test_video_takes_2d_kernels_where_3d_ones_are_broken(device, dtype, cudnn, expected):
     assert direct.distrusts_conv3d(torch.device(device), dtype, cudnn) == expected
+
+
+@pytest.mark.parametrize(
+    ("features", "slow_products", "bfloat16"),
+    [
+        pytest.param("avx2 sse4a", False, False, id="zen-3"),
+        pytest.param("avx512_f avx512_bf16 sse4a", True, True, id="zen-4"),
+        pytest.param("avx512_f", False, False, id="ice-lake"),
+        pytest.param("avx512_f avx512_bf16 amx_bf16", False, True, id="sapphire-rapids"),
+        pytest.param("neon bf16", False, True, id="graviton-3"),
+    ],
+)
+def test_routes_follow_the_processors_features(features, slow_products, bfloat16):
+    features = dict.fromkeys(features.split(), True)
+    assert (processor.has_slow_products(features), processor.has_bfloat16(features)) == (slow_products, bfloat16)
 
 
 @pytest.mark.parametrize("kind", ["wan22", "cogvideox"])

@@ -10,7 +10,8 @@ from .._latents import widen
 from . import winograd
 from .direct import Direct, Pad, doubled, from_frames, padded, to_frames, working_dtype
 from .leaves import autocasts, input_dtype, is_eager, is_plain_conv
-from .products import SLOW_PRODUCTS, AsStored
+from .processor import SLOW_PRODUCTS
+from .products import AsStored
 
 History = Literal["zeros", "copies"]
 """What a causal convolution sees before a clip: zeros, or copies of the first frame."""

@@ -1,13 +1,12 @@
 """Convolution by torch's own kernels, with as little arithmetic as they allow."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._rows.graph import join, laid_out
 from .leaves import autocasts, is_eager
+from .processor import EMULATED
 
 Pad = tuple[int, int, int, int]
 """Zeros to add on the left, right, top and bottom."""
@@ -33,16 +32,10 @@ def padded(x: Tensor, pad: Pad) -> Tensor:
     return from_frames(F.pad(to_frames(x), pad), x) if any(pad) else x
 
 
-@functools.cache
-def _cpu_lacks(dtype: torch.dtype) -> bool:
-    name = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
-    return name is not None and not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
-
-
 def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """float32 on a processor without instructions for `dtype`, where torch's emulation is many times slower."""
     emulated = device.type == "cpu" and not torch.compiler.is_compiling() and not autocasts(device)
-    return torch.float32 if emulated and _cpu_lacks(dtype) else dtype
+    return torch.float32 if emulated and dtype in EMULATED else dtype
 
 
 def distrusts_conv3d(device: torch.device, dtype: torch.dtype, cudnn: int) -> bool:

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from .direct import Pad, doubled, padded
 
-SLOW_PRODUCTS = torch.backends.cpu.get_cpu_capability() == "AVX512"
-"""On AMD processors with AVX-512, MKL's products run at under a third of the rate of oneDNN's convolutions."""
 FEW_PIXELS = 64
 """Up to here, MKL is two or three times as fast with the weights as the left factor."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..direct import Pad
 from ..pages import empty_in_huge_pages
-from ..products import SLOW_PRODUCTS
+from ..processor import SLOW_PRODUCTS
 from .tiles import TILE, Table, framed, into_tiles, matrices, out_of_tiles, runs, table_size
 
 Tables = dict[Hashable, Table]
