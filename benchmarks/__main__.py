@@ -48,7 +48,8 @@ def main() -> None:
     args.json.parent.mkdir(parents=True, exist_ok=True)
     for name in [args.dtype] if args.dtype else ["float32", "bfloat16"][: 1 + machine["bfloat16"]]:
         dtype = getattr(torch, name)
-        results.setdefault("limit_flops", {})[name] = measure.best_rate(args.device, dtype)
+        limits = results.setdefault("limit_flops", {})  # The best of all runs, as a busy machine only lowers it.
+        limits[name] = max(limits.get(name, 0), measure.best_rate(args.device, dtype))
         for row in (row for row in chosen if name == "float32" or row.section in ("speed", "quick") or args.dtype):
             found = RUNNERS.get(row.section, speed.compare)(row, args, args.device, dtype)
             target = (

@@ -80,11 +80,13 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
             memory_format=torch.channels_last
         )
         square = torch.randn(4 * width * scale, 4 * width * scale, device=device, dtype=dtype)
+        stack = torch.randn(32, width * scale, width * scale, device=device, dtype=dtype)
         for fn, flops in (
             (functools.partial(F.conv2d, x, weight, padding=1), 18 * x.numel() * width),
             (functools.partial(torch.mm, square, square), 2 * len(square) ** 3),
+            (functools.partial(torch.bmm, stack, stack), 2 * stack.numel() * stack.shape[1]),
         ):
-            rates.append(flops / min(timed(fn, device)[0] for _ in range(4)))
+            rates.append(flops / min(timed(fn, device)[0] for _ in range(8)))
     return max(rates)
 
 

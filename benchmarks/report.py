@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .rows import TO_BEST
+
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
 START, END = "<!-- tables -->\n", "<!-- end of tables -->\n"
@@ -36,6 +38,11 @@ def _gib(key: str) -> Callable[[Result], str]:
     return lambda row: f"{row[key] / 2**30:.2f}"
 
 
+def _to_best(row: Result) -> str:
+    judged = row["section"] == "speed" and row["dtype"] == "float32"
+    return f"{row['ratio_to_best']:.2f}" + ", missed" * (judged and row["ratio_to_best"] < TO_BEST)
+
+
 def _peaks(row: Result) -> str:
     return " / ".join(f"{row['contenders'][name]['peak_bytes'] / 2**20:.0f}" for name in ("vaezoo", "diffusers"))
 
@@ -46,8 +53,8 @@ _SIMPLE: Columns = _TIMES | {"Target": _verdict(True), "Peak, MiB": _peaks}
 _FULL: Columns = {
     "Channels-last, s": _time("channels-last"),
     "Compiled, s": _time("compiled"),
-    "Ratio to best": lambda row: f"{row['ratio_to_best']:.2f}",
-    "Share of limit": lambda row: f"{row['share_of_limit']:.0%}",
+    "Ratio to best": _to_best,
+    "Share of limit": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}" if "flops_per_second" in row else "",
 }
 _MEMORY: Columns = {
     "diffusers": _gib("untiled_bytes"),
@@ -80,6 +87,13 @@ def _label(row: Result) -> list[str]:
     return [row["model"], row["task"] + ", bfloat16" * (row["dtype"] == "bfloat16"), size]
 
 
+def _in_order(results: Result) -> list[Result]:
+    """By model, in whatever order they were run."""
+    return sorted(
+        results["rows"].values(), key=lambda row: (row["dtype"] != "float32", row["model"], row["task"] != "encode")
+    )
+
+
 def tables(results: Result) -> str:
     machine = results["machine"]
     limits = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in results["limit_flops"].items())
@@ -87,8 +101,9 @@ def tables(results: Result) -> str:
         f"Machine: {machine['device']}, {machine['threads']} threads, {machine['instructions']}; "
         f"torch {machine['torch']}, diffusers {machine['diffusers']}. Limit: {limits}."
     ]
+    measured = [row | {"limit": results["limit_flops"][row["dtype"]]} for row in _in_order(results)]
     for section, (title, columns) in SECTIONS.items():
-        if rows := [row for row in results["rows"].values() if row["section"] == section]:
+        if rows := [row for row in measured if row["section"] == section]:
             lines = [["Model", "Task", "Size", *columns], ["---"] * (3 + len(columns))]
             lines += [[*_label(row), *(cell(row) for cell in columns.values())] for row in rows]
             parts += [f"### {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
@@ -98,7 +113,7 @@ def tables(results: Result) -> str:
 def chart(results: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in results["rows"].values() if row["section"] == "speed" and row["dtype"] == "float32"][::-1]
+    rows = [row for row in _in_order(results) if row["section"] == "speed" and row["dtype"] == "float32"][::-1]
     figure = Figure((7.5, 4.5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([" ".join(_label(row)) for row in rows], [row["ratio"] for row in rows], color="#3b6fb6")

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
 COG, DC = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0"
+TO_BEST = 1.2
+"""The target of every speed row against diffusers at its best."""
 
 
 class Row(NamedTuple):
@@ -38,8 +40,8 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("speed", WAN22, clip, 2, 2),
         *_both("speed", COG, short, 2, 2.5),
         *_both("speed", DC, image, 1.5, 1.6),
-        *(Row("training", model, "train", (2 * side, 2 * side), 3 if model == QWEN else 1.3) for model in pictures),
-        *(Row("training", model, "train", (9, side * 3 // 4, side * 3 // 4), 1.3) for model in (WAN21, COG)),
+        *(Row("training", model, "train", (side * 3 // 2,) * 2, 3 if model == QWEN else 1.3) for model in pictures),
+        *(Row("training", model, "train", (9, side // 2, side // 2), 1.3) for model in (WAN21, COG)),
         *(row for model in pictures for row in _both("small", model, (64, 64), 1, 1)),
         *(row for model in clips for row in _both("small", model, (9, 64, 64), 1, 1)),
         *(row for model in pictures for row in _both("batch", model, (side, side), 1, 1, 4)),

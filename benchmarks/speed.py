@@ -34,47 +34,55 @@ def compare(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
 
     # The CPU tunes nothing by shape, so a corner of a large input warms it up. A compiler needs the real shape.
     side = 2 if row.task == "decode" else 2 * vae.spatial_factor
-    corner = x[..., :side, :side] if device.type == "cpu" and row.section == "speed" else x
-    warm = {
-        name: measure.timed(call if name == "compiled" else functools.partial(call.func, corner), device)[0]
-        for name, call in calls.items()
-    }
+    corner = x[..., :side, :side] if device.type == "cpu" and row.section in ("speed", "training") else x
+    for name, call in calls.items():
+        results[name]["warm_up"] = measure.timed(
+            functools.partial(call.func, x if name == "compiled" else corner), device
+        )[0]
+    flops = None
+    if row.task != "train":  # Recording the allocations of many bands takes time, so ours get a run of their own.
+        results["vaezoo"]["peak_bytes"], flops = measure.peak_memory(
+            lambda: measure.executed_flops(calls["vaezoo"]), device
+        )
     expected = None
-    for round_ in range(args.repeats):
+    for _ in range(args.repeats):
         for name, call in calls.items():
-            timed = functools.partial(measure.timed, call, device)
-            if round_ == 0:
-                results[name]["peak_bytes"], (seconds, y) = measure.peak_memory(timed, device)
-            else:
+            result, timed = results[name], functools.partial(measure.timed, call, device)
+            if "peak_bytes" in result:
                 seconds, y = timed()
+            else:
+                result["peak_bytes"], (seconds, y) = measure.peak_memory(timed, device)
             expected = y if expected is None else expected
-            results[name]["difference"] = contenders.disagreement(y, expected)
-            if results[name]["difference"] > tolerance:
-                raise SystemExit(f"{row.key}: {name} differs from diffusers by {results[name]['difference']:.2g}")
-            results[name]["seconds"].append(seconds)
+            result["difference"] = contenders.disagreement(y, expected)
+            if result["difference"] > tolerance:
+                raise SystemExit(f"{row.key}: {name} differs from diffusers by {result['difference']:.2g}")
+            result["seconds"].append(seconds)
     for result in results.values():
         result["median"] = statistics.median(result["seconds"])
         result["spread"] = (max(result["seconds"]) - min(result["seconds"])) / result["median"]
     if "compiled" in results:
-        results["compiled"]["compile_seconds"] = warm["compiled"] - results["compiled"]["median"]
+        results["compiled"]["compile_seconds"] = results["compiled"]["warm_up"] - results["compiled"]["median"]
         torch.compiler.reset()
     own, others = results["vaezoo"]["median"], [r["median"] for name, r in results.items() if name != "vaezoo"]
     found = {"contenders": results, "ratio": results["diffusers"]["median"] / own, "ratio_to_best": min(others) / own}
-    if row.section in ("speed", "quick"):
-        flops = measure.executed_flops(calls["vaezoo"])
-        found |= {"flops": flops, "share_of_limit": flops / own / measure.best_rate(device, dtype)}
+    if flops is not None:
+        found["flops_per_second"] = flops / own
     return found
 
 
 def scaling(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Our time per pixel and frame at ten times the frames, or else the pixels, over that at the row's size."""
-    vae, costs = contenders.ours(row, device, dtype), []
+    vae = contenders.ours(row, device, dtype)
     larger = (10 * row.size[0] - 1, *row.size[1:]) if len(row.size) == 3 else (row.size[0] * 5 // 2, row.size[1] * 4)
-    for size in (row.size, row.size, larger):  # The first is the warm-up.
+
+    def cost(size: tuple[int, ...]) -> float:
         x = contenders.input_of(vae, row._replace(size=size))
         seconds = measure.timed(functools.partial(contenders.call(vae, row.task), x), device)[0]
-        costs.append((seconds - _attention_seconds(vae, row.task, size, device, dtype)) / math.prod(size))
-    return {"larger": larger, "ratio": costs[2] / costs[1]}
+        return (seconds - _attention_seconds(vae, row.task, size, device, dtype)) / math.prod(size)
+
+    cost(row.size)
+    ratios = [2 * cost(larger) / (cost(row.size) + cost(row.size)) for _ in range(args.repeats)]
+    return {"larger": larger, "ratio": statistics.median(ratios)}
 
 
 def _attention_seconds(
@@ -105,10 +113,16 @@ def precompute(row: Row, args: Namespace, device: torch.device, dtype: torch.dty
         for i in range(count):
             Image.open(DATA / "sample.jpg").resize((row.size[1], row.size[0])).save(folder / "in" / f"{i}.jpg")
         bare()
-        command = ["encode", *(str(folder / part) for part in ("model", "in", "out")), f"--device={device}"]
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            seconds, status = measure.timed(lambda: main([*command, f"--dtype={str(dtype)[6:]}"]), device)
-        if status:
-            raise SystemExit(f"{row.key}: the command failed")
-    loop = measure.timed(lambda: [bare() for _ in range(count // batch)], device)[0]
-    return {"items": count, "command_seconds": seconds, "loop_seconds": loop, "ratio": loop / seconds}
+        commands, loops = [], []
+        for run in range(args.repeats):
+            command = ["encode", *(str(folder / part) for part in ("model", "in", f"out{run}")), f"--device={device}"]
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                seconds, status = measure.timed(
+                    functools.partial(main, [*command, f"--dtype={str(dtype)[6:]}"]), device
+                )
+            if status:
+                raise SystemExit(f"{row.key}: the command failed")
+            commands.append(seconds)
+            loops.append(measure.timed(lambda: [bare() for _ in range(count // batch)], device)[0])
+    ratio = statistics.median(loops) / statistics.median(commands)
+    return {"items": count, "command_seconds": commands, "loop_seconds": loops, "ratio": ratio}

@@ -90,5 +90,5 @@ def test_the_benchmark_runs(tmp_path):
     ).stdout
     (row,) = json.loads((tmp_path / "a.json").read_text())["rows"].values()
     assert row["contenders"].keys() == {"vaezoo", "diffusers", "channels-last"}
-    assert row["flops"] > 0
+    assert row["flops_per_second"] > 0
     assert "| qwen-image-vae | encode | 128×128 |" in output
