@@ -119,7 +119,7 @@ def chart(results: Result, path: Path) -> None:
     bars = axes.barh([" ".join(_label(row)) for row in rows], [row["ratio"] for row in rows], color="#3b6fb6")
     axes.bar_label(bars, fmt="%.1f×", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel(f"times faster than diffusers (float32, {results['machine']['device']} CPU)")
+    axes.set_xlabel(f"times faster than diffusers in float32\n{results['machine']['device']}")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
