@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 import vaezoo
 from benchmarks.measure import peak_memory
-from vaezoo._cli import images, videos
+from vaezoo._cli import images, videos, workers
 from vaezoo._latent_files import describe
 
 from .media import pan, photo, read_video, vaezoo_command, write_video
@@ -261,3 +262,15 @@ def test_a_dataset_refuses_what_would_train_on_wrong_latents(folder, encode):
         vaezoo.LatentDataset(folder.parent / "out")
     with pytest.raises(vaezoo.CheckpointError, match="no latent files"):
         vaezoo.LatentDataset(folder)
+
+
+def test_readers_use_one_thread_and_leave_the_models_alone():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with workers.pool(2) as pool:
+            assert (pool.submit(torch.get_num_threads).result(), torch.get_num_threads()) == (1, 3)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)

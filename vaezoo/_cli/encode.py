@@ -7,9 +7,8 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +18,12 @@ from .. import _latent_files
 from .._atomic import sweep
 from .._errors import CheckpointError, UsageError
 from .._latent_files import Header, Spool
-from . import images, media
+from . import images, media, workers
 from .codec import Codec
 from .ranks import Ranks
 from .report import failure
 from .sizing import Sizing, buckets_for
 
-T = TypeVar("T")
-R = TypeVar("R")
 WAITING_BATCHES = 8
 """With many shapes, batches fill slowly. The fullest is run once this many batches' worth of images wait."""
 _HIDDEN_SETTINGS = ("act_fn", "norm_num_groups", "norm_eps", "temporal_compression_ratio", "attention_head_dim")
@@ -85,8 +82,8 @@ class FolderEncoder:
         for folder in {self._target(path).parent for path in files}:
             sweep(folder)
         waiting: dict[tuple[int, ...], list[Item]] = {}
-        with ThreadPoolExecutor(self.args.workers) as pool:
-            for path, loading in _ahead(pool, self._load, files, max(self.args.workers, 2 * self.batch_size)):
+        with workers.pool(self.args.workers) as pool:
+            for path, loading in workers.ahead(pool, self._load, files, max(self.args.workers, 2 * self.batch_size)):
                 try:
                     item = loading.result()
                     if item is None:
@@ -160,7 +157,7 @@ class FolderEncoder:
 
         chunks, cache, frames = codec.chunks(fitted()), dict[str, Tensor](), 0
         with (
-            ThreadPoolExecutor(1) as reader,
+            workers.pool(1) as reader,
             tempfile.TemporaryFile(dir=args.output, prefix=".") as means,
             tempfile.TemporaryFile(dir=args.output, prefix=".") as logvars,
         ):
@@ -205,19 +202,6 @@ class FolderEncoder:
     def _count(self, outcome: str) -> None:
         self._counts[outcome] += 1
         self._tick()
-
-
-def _ahead(
-    pool: ThreadPoolExecutor, fn: Callable[[T], R], items: Iterable[T], depth: int
-) -> Iterator[tuple[T, Future[R]]]:
-    """Each item with its running `fn(item)`, in order, and no more than `depth` of them ahead."""
-    queue: collections.deque[tuple[T, Future[R]]] = collections.deque()
-    for item in items:
-        queue.append((item, pool.submit(fn, item)))
-        if len(queue) > depth:
-            yield queue.popleft()
-    while queue:
-        yield queue.popleft()
 
 
 def _sha256(path: Path) -> str:
