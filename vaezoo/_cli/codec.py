@@ -14,6 +14,7 @@ from torch import Tensor
 from .._checkpoints.tensorfile import raw_bytes
 from .._errors import UsageError
 from .._latents import Posterior
+from .._layers.pages import keep_freed_memory
 from .._loading import load, usable_device
 from .._passes.planner import parse_bytes
 
@@ -34,6 +35,8 @@ class Codec:
         self.vae = load(args.model, like=args.like).requires_grad_(False)
         self.fingerprint = self._fingerprint() if fingerprint else ""
         self.vae.to(self.device, getattr(torch, args.dtype))
+        if self.device.type == "cpu":
+            keep_freed_memory()
         if args.compile:
             self.vae.compile()
 

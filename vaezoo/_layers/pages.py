@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import mmap
+import platform
 from collections.abc import Callable
 
 import torch
@@ -26,6 +27,14 @@ def empty_in_huge_pages(*shape: int) -> Tensor:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def keep_freed_memory() -> None:
+    """Let the next pass reuse this one's pages. It affects the whole process, so only our commands ask for it."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, _ALWAYS_FRESH)
+        libc.mallopt(trim_threshold, 512 << 20)
 
 
 # glibc gives freed memory back once twice the largest block that it has seen freed lies unused, and the next band's
