@@ -21,7 +21,8 @@ _FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".w
 _READABLE = "mov,mp4,matroska,webm,avi,mpeg,mpegts,mpegvideo"
 """Not FFmpeg's playlist formats, by which a file could make it open others."""
 _BT709, _UNSPECIFIED = 1, 2
-_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_EXACT = Interpolation.BILINEAR | 0x40000 | 0x2000
+"""With swscale's ACCURATE_RND and FULL_CHR_H_INT, which have no names in PyAV 17."""
 
 
 class Video:
