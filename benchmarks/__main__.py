@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from . import measure, memory, report, speed
+from . import measure, memory, report, speed, traffic
 from .rows import rows
 
 RUNNERS = {
     "scaling": speed.scaling,
     "precompute": speed.precompute,
+    "traffic": traffic.measure,
     "memory": memory.bounded,
     "checkpointing": memory.checkpointing,
 }

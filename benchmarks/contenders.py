@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import vaezoo
+from vaezoo.diffusers._stock import stock_twin
 
 from .rows import Row
 
@@ -20,13 +21,13 @@ def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Aut
     return vaezoo.create(row.model, device=device, dtype=dtype).train(row.task == "train")
 
 
-def theirs(vae: vaezoo.Autoencoder, library: Any = diffusers) -> Any:
+def theirs(vae: vaezoo.Autoencoder) -> Any:
     """diffusers' model, sharing the weights of ours."""
-    config = {key: list(value) if isinstance(value, tuple) else value for key, value in vae.arch.to_config().items()}
-    with torch.device("meta"):
-        model = getattr(library, vae.arch.config_class).from_config(config)
-    model.load_state_dict(vae.state_dict(), assign=True)
-    return model.train(vae.training)
+    return stock_twin(vae)
+
+
+def diffusers_has(vae: vaezoo.Autoencoder) -> bool:
+    return hasattr(diffusers, vae.arch.config_class)
 
 
 def channels_last(model: nn.Module) -> Any:

@@ -1,54 +1,19 @@
-"""Peak memory, arithmetic and the machine's limit."""
+"""Arithmetic, and the machine's limit."""
 
 import functools
-import gc
 import math
 import os
 import platform
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C._profiler import ProfilerActivity, RecordScope
 from torch.utils.flop_counter import FlopCounterMode
 
-from vaezoo._layers.processor import EMULATED
-
-
-def timed(fn: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
-    wait = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
-    wait()
-    start = time.perf_counter()
-    result = fn()
-    wait()
-    return time.perf_counter() - start, result
-
-
-def peak_memory(fn: Callable[[], Any], device: torch.device | str = "cpu") -> tuple[int, Any]:
-    """The most bytes that torch's allocator has handed out during `fn`, the kernels' workspaces included."""
-    if torch.device(device).type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before, result = torch.cuda.memory_allocated(), fn()
-        return torch.cuda.max_memory_allocated() - before, result
-    # Below torch.profiler, to record allocations alone: recording every operator too would slow thin bands.
-    config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
-    torch.autograd._prepare_profiler(config, {ProfilerActivity.CPU})
-    torch.autograd._enable_profiler(config, {ProfilerActivity.CPU}, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
-    gc.disable()  # Older garbage, freed meanwhile, would count against what `fn` allocates.
-    try:
-        result = fn()
-    finally:
-        gc.enable()
-        recorded: Any = torch.autograd._disable_profiler()
-    events = [event for event in recorded.events() if event.name() == "[memory]"]
-    live = most = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        most = max(most, live)
-    return most, result
+from vaezoo._kernels.cpu.processor import this_processor
+from vaezoo._measure import timed
 
 
 def executed_flops(fn: Callable[[], Any]) -> int:
@@ -92,7 +57,7 @@ def best_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cpu":
-        return torch.bfloat16 not in EMULATED
+        return torch.bfloat16 in this_processor().native
     return device.type != "cuda" or torch.cuda.is_bf16_supported()
 
 

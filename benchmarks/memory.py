@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import vaezoo.diffusers
+from vaezoo._measure import peak_memory, timed
 
-from . import contenders, measure
+from . import contenders
 from .rows import Row
 
 
@@ -69,9 +70,7 @@ def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
     estimate: Any = functools.partial(vae.estimate_memory, task, x.shape)  # type: ignore[arg-type]
 
     def run(**options: Any) -> tuple[int, tuple[float, torch.Tensor]]:
-        return measure.peak_memory(
-            lambda: measure.timed(lambda: contenders.call(vae, task, **options)(x), device), device
-        )
+        return peak_memory(lambda: timed(lambda: contenders.call(vae, task, **options)(x), device), device)
 
     peak, (seconds, plain) = run()
     result: dict[str, Any] = found | {"default_bytes": peak, "default_estimate": estimate(), "default_seconds": seconds}
@@ -94,7 +93,7 @@ def _tiling_error(row: Row, x: torch.Tensor) -> float:
     narrow |= {key: config[key] // 4 for key in ("base_dim", "norm_num_groups") if key in config}
     torch.manual_seed(0)
     vae = vaezoo.create(row.model, device=x.device, dtype=x.dtype, **narrow).eval()
-    tiler = _enable_tiling(contenders.theirs(vae, vaezoo.diffusers))  # It gives diffusers' values, sooner.
+    tiler = _enable_tiling(vaezoo.diffusers.swap(contenders.theirs(vae)))  # It gives diffusers' values, sooner.
     plain, tiled = (contenders.call(model, row.task)(x).float() for model in (vae, tiler))
     return ((tiled - plain).square().mean().sqrt() / plain.std()).item()
 

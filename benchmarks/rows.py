@@ -27,6 +27,17 @@ def _both(section: str, model: str, size: tuple[int, ...], encode: float, decode
     return [Row(section, model, "encode", size, encode, batch), Row(section, model, "decode", size, decode, batch)]
 
 
+TRAFFIC = [
+    *_both("traffic", FLUX, (1024, 1024), 11, 19),
+    *_both("traffic", QWEN, (1024, 1024), 8, 11),
+    *_both("traffic", DC, (1024, 1024), 21, 25),
+    *_both("traffic", WAN21, (17, 480, 832), 60, 85),
+    *_both("traffic", WAN22, (17, 704, 1280), 60, 175),
+    *_both("traffic", COG, (17, 480, 720), 70, 130),
+]
+"""The target is the most gigabytes that the `triton` backend moves between its products."""
+
+
 def rows(gpu: bool, quick: bool) -> list[Row]:
     image, clip, short = (
         ((1024, 1024), (81, 480, 832), (49, 480, 720)) if gpu else ((512, 512), (17, 256, 256), (17, 128, 192))
@@ -55,6 +66,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("memory", COG, (17, 256, 384), 0.35, 0.35),
         *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
         *(Row("checkpointing", model, "decode", (33, 480, 720), 0.25) for model in (WAN21, COG)),
+        *TRAFFIC,
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

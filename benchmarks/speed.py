@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import vaezoo
+from vaezoo._measure import peak_memory, timed
 
 from . import contenders, measure
 from .rows import Row
@@ -36,22 +37,18 @@ def compare(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
     side = 2 if row.task == "decode" else 2 * vae.spatial_factor
     corner = x[..., :side, :side] if device.type == "cpu" and row.section in ("speed", "training") else x
     for name, call in calls.items():
-        results[name]["warm_up"] = measure.timed(
-            functools.partial(call.func, x if name == "compiled" else corner), device
-        )[0]
+        results[name]["warm_up"] = timed(functools.partial(call.func, x if name == "compiled" else corner), device)[0]
     flops = None
     if row.task != "train":  # Recording the allocations of many bands takes time, so ours get a run of their own.
-        results["vaezoo"]["peak_bytes"], flops = measure.peak_memory(
-            lambda: measure.executed_flops(calls["vaezoo"]), device
-        )
+        results["vaezoo"]["peak_bytes"], flops = peak_memory(lambda: measure.executed_flops(calls["vaezoo"]), device)
     expected = None
     for _ in range(args.repeats):
         for name, call in calls.items():
-            result, timed = results[name], functools.partial(measure.timed, call, device)
+            result, run = results[name], functools.partial(timed, call, device)
             if "peak_bytes" in result:
-                seconds, y = timed()
+                seconds, y = run()
             else:
-                result["peak_bytes"], (seconds, y) = measure.peak_memory(timed, device)
+                result["peak_bytes"], (seconds, y) = peak_memory(run, device)
             expected = y if expected is None else expected
             result["difference"] = contenders.disagreement(y, expected)
             if result["difference"] > tolerance:
@@ -77,7 +74,7 @@ def scaling(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
 
     def cost(size: tuple[int, ...]) -> float:
         x = contenders.input_of(vae, row._replace(size=size))
-        seconds = measure.timed(functools.partial(contenders.call(vae, row.task), x), device)[0]
+        seconds = timed(functools.partial(contenders.call(vae, row.task), x), device)[0]
         return (seconds - _attention_seconds(vae, row.task, size, device, dtype)) / math.prod(size)
 
     cost(row.size)
@@ -93,7 +90,7 @@ def _attention_seconds(
         return 0.0
     width = vae.arch.stage_widths("encode" if task == "encode" else "decode")[-1]
     tokens = torch.randn(1, 1, math.prod(size) // vae.spatial_factor**2, width, device=device, dtype=dtype)
-    return measure.timed(lambda: torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens), device)[0]
+    return timed(lambda: torch.nn.functional.scaled_dot_product_attention(tokens, tokens, tokens), device)[0]
 
 
 def precompute(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -117,12 +114,10 @@ def precompute(row: Row, args: Namespace, device: torch.device, dtype: torch.dty
         for run in range(args.repeats):
             command = ["encode", *(str(folder / part) for part in ("model", "in", f"out{run}")), f"--device={device}"]
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                seconds, status = measure.timed(
-                    functools.partial(main, [*command, f"--dtype={str(dtype)[6:]}"]), device
-                )
+                seconds, status = timed(functools.partial(main, [*command, f"--dtype={str(dtype)[6:]}"]), device)
             if status:
                 raise SystemExit(f"{row.key}: the command failed")
             commands.append(seconds)
-            loops.append(measure.timed(lambda: [bare() for _ in range(count // batch)], device)[0])
+            loops.append(timed(lambda: [bare() for _ in range(count // batch)], device)[0])
     ratio = statistics.median(loops) / statistics.median(commands)
     return {"items": count, "command_seconds": commands, "loop_seconds": loops, "ratio": ratio}

@@ -14,6 +14,9 @@ settings.load_profile("vaezoo")
 ROOT = Path(__file__).parent.parent
 REFERENCE = Path(os.environ.get("VAEZOO_REFERENCE", ROOT.parent / "shared" / "reference"))
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before Triton is imported, so that its kernels run on CPU tensors.
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -39,3 +42,41 @@ def synth(reference):
 def no_grad():
     with torch.no_grad():
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+PROCESSORS = {
+    "zen-3": "sse2 avx2 sse4a",
+    "zen-4": "sse2 avx512_f avx512_bf16 sse4a",
+    "ice-lake": "sse2 avx512_f",
+    "sapphire-rapids": "sse2 avx512_f avx512_bf16 amx_bf16",
+    "graviton-3": "neon bf16",
+}
+
+
+@pytest.fixture
+def processor(monkeypatch):
+    """Call it with one of PROCESSORS to get that one's kernels, whichever this machine has."""
+    from vaezoo._kernels.cpu import processor
+
+    def choose(name):
+        described = processor.described_by(dict.fromkeys(PROCESSORS[name].split(), True))
+        monkeypatch.setattr(processor, "this_processor", lambda: described)
+
+    return choose
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .zoo import FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
+from tests.zoo import FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")

@@ -9,14 +9,18 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.largest = [], 0
+        self.calls, self.namespaces, self.largest = [], [], 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         self.calls.append((func.overloadpacket.__name__, args))
+        self.namespaces.append(func.namespace)
         if not func.is_view:
             self.largest = max([self.largest, *(t.numel() for t in tree_leaves(result) if hasattr(t, "numel"))])
         return result
+
+    def names_in(self, namespace):
+        return [name for (name, _), where in zip(self.calls, self.namespaces) if where == namespace]
 
     def count(self, name):
         return sum(name in called for called, _ in self.calls)
@@ -26,8 +30,9 @@ class Graphs:
     """A `torch.compile` backend that notes the size of each graph."""
 
     def __init__(self):
-        self.sizes = []
+        self.sizes, self.graphs = [], []
 
     def __call__(self, graph, inputs):
         self.sizes.append(len(graph.graph.nodes))
+        self.graphs.append(graph)
         return graph.forward

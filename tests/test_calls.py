@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import vaezoo
-
-from .spies import Operations
-from .zoo import close, every_causal, every_family, every_model, latents, noise, pixels, small
+from tests.spies import Operations
+from tests.zoo import close, every_causal, every_family, every_model, latents, noise, pixels, small
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

@@ -11,12 +11,11 @@ import pytest
 import torch
 
 from benchmarks import report
+from tests.conftest import ROOT
+from tests.processes import python
 from vaezoo._cli.arguments import parser
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main as convert
-
-from .conftest import ROOT
-from .processes import python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -15,14 +15,13 @@ from safetensors.torch import load_file
 
 import vaezoo
 import vaezoo.diffusers
+from tests.conftest import ROOT
+from tests.media import vaezoo_command
+from tests.processes import python
+from tests.zoo import close
 from vaezoo._cli.arguments import parser as vaezoo_parser
 from vaezoo._registry import DATA, RECORDS
 from weights_convert._cli import parser as convert_parser
-
-from .conftest import ROOT
-from .media import vaezoo_command
-from .processes import python
-from .zoo import close
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -4,7 +4,10 @@ import pytest
 import torch
 
 import vaezoo
+from vaezoo._measure import peak_memory
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+"""Where the Triton kernels run."""
 KL = {"block_out_channels": (8, 16, 16), "layers_per_block": 1, "norm_num_groups": 4}
 WAN = {"base_dim": 8, "dim_mult": (1, 2, 2), "num_res_blocks": 1, "temperal_downsample": (True, True)}
 DC = {
@@ -60,10 +63,11 @@ def small(kind, **overrides):
 
 def fewest_stages(kind):
     """One of each block, for tests whose time goes into compiling."""
-    if kind.startswith("wan"):
+    if kind.startswith(("wan", "qwen")):
         return {"dim_mult": (1, 1), "temperal_downsample": (True,)}
-    two = {key: value[1:] for key, value in DC.items() if isinstance(value, tuple)}
-    return two if kind == "dc" else {"block_out_channels": (8, 8)}
+    if kind.startswith("dc"):
+        return {key: value[1:] for key, value in SMALL[kind][1].items() if isinstance(value, tuple)}
+    return {"block_out_channels": (8, 8)}
 
 
 def least(kind):
@@ -118,3 +122,32 @@ def same_gradients(actual, expected, tolerance=1e-4):
     scale = max(grad.abs().max().item() for grad in expected.values())
     assert scale > 0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+both_ways = pytest.mark.parametrize("direction", ["encode", "decode"])
+WIDE = {
+    "kl": {"block_out_channels": (64, 64, 128)},
+    "wan": {"base_dim": 64},
+    "cogvideox": {"block_out_channels": (64, 64, 128)},
+    "dc": {"encoder_block_out_channels": (64, 64, 128), "decoder_block_out_channels": (64, 64, 128)},
+}
+
+
+def call(vae, direction, x, **options):
+    return vae.encode(x, **options).mean if direction == "encode" else vae.decode(x, **options)
+
+
+def input_for(vae, direction, frames=5, **sizes):
+    return pixels(vae, 4 * frames - 3, **sizes) if direction == "encode" else latents(vae, frames, **sizes)
+
+
+def smallest(vae, direction, shape, **options):
+    with pytest.raises(vaezoo.BudgetError, match="smallest budget") as error:
+        vae.estimate_memory(direction, shape, 0, **options)
+    assert str(error.value.minimum) in str(error.value)
+    return error.value.minimum
+
+
+def working_memory(vae, direction, x, **options):
+    peak, y = peak_memory(lambda: call(vae, direction, x, **options))
+    return peak - y.untyped_storage().nbytes()

@@ -9,8 +9,10 @@ from ._registry import list_models
 if _TYPE_CHECKING:
     from ._autoencoder import Autoencoder
     from ._dataset import LatentDataset
+    from ._kernels.select import backend
     from ._latents import Posterior
     from ._loading import CheckpointInfo, create, inspect, load
+    from ._run.explain import Plan
     from ._saving import save
 
 __version__ = "0.1.0"
@@ -20,11 +22,13 @@ __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "LatentDataset",
+    "Plan",
     "Posterior",
     "PrecisionError",
     "ShapeError",
     "UsageError",
     "VaezooError",
+    "backend",
     "create",
     "inspect",
     "list_models",
@@ -38,6 +42,8 @@ _HOMES = {
     "CheckpointInfo": "_loading",
     "LatentDataset": "_dataset",
     "Posterior": "_latents",
+    "Plan": "_run.explain",
+    "backend": "_kernels.select",
     "create": "_loading",
     "inspect": "_loading",
     "load": "_loading",

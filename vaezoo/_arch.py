@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from ._chunking import Direction, Timing
 from ._errors import UsageError
 from ._latents import Statistics
-from ._layers.norms import ACTIVATIONS
+from ._ops import ACTIVATIONS
 
 MAX_WIDTH = 16384
 MAX_STAGES = 10
@@ -57,6 +57,10 @@ class Arch:
         """Raise a `UsageError` unless the values describe a model."""
         raise NotImplementedError
 
+    def build(self) -> Any:
+        """The model, with fresh weights."""
+        raise NotImplementedError
+
     @property
     def channels(self) -> tuple[int, int, int]:
         """Of the input picture, the latents and the output picture."""
@@ -78,6 +82,11 @@ class Arch:
     def stem_factor(self) -> int:
         """Pixels per position of the finest stage, on each axis."""
         return 1
+
+    def values_per_pixel(self, direction: Direction) -> float:
+        """About the most that any activation has for each pixel of the picture."""
+        # A decoder stage starts at the width of the one before it.
+        return max(self.stage_widths(direction)[: 1 if direction == "encode" else 2]) / self.stem_factor**2
 
     def statistics(self) -> Statistics | None:
         """None if they are not known."""

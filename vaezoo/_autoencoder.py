@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from . import _shapes
+from ._chunking import Direction
 from ._errors import ShapeError, UsageError
 from ._latents import Posterior, Statistics, posterior_of
-from ._network import HALVES, Network
-from ._passes import routes
-from ._passes.job import Options
-from ._recompute import Block
+from ._ops import Block, packing
+from ._run import explain, passes, streams
+from ._run.budgets import parse_bytes
+from ._run.compiling import CompiledSteps
+from ._run.explain import Plan
+from ._run.network import HALVES, STEPS, Network
+from ._run.request import Options, Request
+from ._shapes import Shape
 
 Wrap = Literal["width", "height", "both"] | None
+WRAPS = (None, "width", "height", "both")
 Budget = int | str | None
 Device = torch.device | str | None
 Self = TypeVar("Self", bound="Autoencoder")
@@ -40,12 +46,14 @@ class Autoencoder(Network):
     @property
     def latent_channels(self) -> int:
         """The channels of raw latents."""
-        return self.arch.channels[1]
+        if self.decoder is None:
+            return self._channels("encode")[1] // (1 + self.arch.variational)
+        return self._channels("decode")[0]
 
     @property
     def pixel_channels(self) -> int:
         """The channels of the pictures that `encode` takes."""
-        return self.arch.channels[0]
+        return self._channels("encode")[0]
 
     @property
     def spatial_factor(self) -> int:
@@ -89,8 +97,8 @@ class Autoencoder(Network):
             pad: Reach a valid size by repeating the last row, column and frame, instead of raising a `ShapeError`.
         """
         _shapes.check_tensor(x, "pixels")
-        shape = _shapes.valid_pixels(self.arch, tuple(x.shape), pad)
-        moments = self._pass("encode", x, shape, Options(max_memory, wrap, group, output_device))
+        shape = _shapes.valid_pixels(self.arch, tuple(x.shape), self.pixel_channels, pad)
+        moments = self._pass("encode", x, shape, checked_options(max_memory, wrap, group, output_device))
         return posterior_of(moments, self.arch.variational)
 
     def decode(
@@ -111,7 +119,7 @@ class Autoencoder(Network):
             size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
             clamp: False leaves out the clamp to [-1, 1] of Wan and Qwen-Image, which stops gradients.
         """
-        options = Options(max_memory, wrap, group, output_device)
+        options = checked_options(max_memory, wrap, group, output_device)
         return self._pass("decode", z, self._latents(z), options, clamp=clamp, size=size)
 
     def forward(
@@ -161,8 +169,10 @@ class Autoencoder(Network):
         Wan and Qwen-Image take any cut: frames that do not yet fill a latent frame wait in the cache, so a posterior
         may have no frames. CogVideoX takes at least 8 frames first, usually 9, and then multiples of 8.
         """
-        _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), False)
-        moments, cache = self._continue("encode", x, cache, Options(max_memory, wrap, group, output_device))
+        _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
+        moments, cache = streams.step(
+            self, "encode", x, cache, checked_options(max_memory, wrap, group, output_device), False
+        )
         return posterior_of(moments, self.arch.variational), cache
 
     def decode_step(
@@ -181,7 +191,9 @@ class Autoencoder(Network):
         Wan and Qwen-Image take any cut. CogVideoX takes at least 2 frames first, usually 3, and then multiples of 2.
         """
         _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
-        return self._continue("decode", z, cache, Options(max_memory, wrap, group, output_device), clamp)
+        return streams.step(
+            self, "decode", z, cache, checked_options(max_memory, wrap, group, output_device), False, clamp=clamp
+        )
 
     def decode_stream(
         self,
@@ -195,11 +207,10 @@ class Autoencoder(Network):
         output_device: Device = None,
     ) -> Iterator[Tensor]:
         """As `decode`, but yield frames as they are done. An image comes in one piece."""
-        options = Options(max_memory, wrap, group, output_device)
-        job = self._clip_job("decode", z, self._latents(z), options, clamp=clamp, size=size)
-        if len(job.shape) > z.ndim:
-            return (y.squeeze(2) for y in routes.stream(job, z.unsqueeze(2)))
-        return routes.stream(job, z)
+        options = checked_options(max_memory, wrap, group, output_device)
+        request, clip = self._clip_request("decode", z, self._latents(z), options, clamp=clamp, size=size)
+        pieces = passes.stream(request, clip)
+        return pieces if clip is z else (y.squeeze(2) for y in pieces)
 
     def normalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
         """Raw latents to what the diffusion model sees. FLUX.2 also packs 2×2 patches into channels.
@@ -222,12 +233,16 @@ class Autoencoder(Network):
 
     def latent_shape(self, shape: Sequence[int], *, pad: bool = False) -> torch.Size:
         """The shape of the latents that `encode` gives for pixels of `shape`."""
-        return torch.Size(_shapes.output_shape(self.arch, "encode", _shapes.valid_pixels(self.arch, tuple(shape), pad)))
+        valid = _shapes.valid_pixels(self.arch, tuple(shape), self.pixel_channels, pad)
+        channels = self._channels("encode")[1] // (1 + self.arch.variational)
+        return torch.Size(_shapes.output_shape(self.arch, self._timing(), "encode", valid, channels))
 
     def pixel_shape(self, shape: Sequence[int]) -> torch.Size:
         """The shape that `decode` gives for latents of `shape`."""
         _shapes.check_axes(self.arch, tuple(shape), self.latent_channels, "latents")
-        return torch.Size(_shapes.output_shape(self.arch, "decode", tuple(shape)))
+        return torch.Size(
+            _shapes.output_shape(self.arch, self._timing(), "decode", tuple(shape), self._channels("decode")[1])
+        )
 
     def estimate_memory(
         self,
@@ -243,11 +258,36 @@ class Autoencoder(Network):
         Raises:
             BudgetError: `max_memory` is too small.
         """
-        if direction not in HALVES:
-            raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
-        (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
-        shape = (*shape[:2], 1, *shape[2:]) if self.causal and len(shape) == 4 else tuple(shape)
-        return routes.estimate(self._job(direction, shape, Options(max_memory, wrap, group)))
+        return explain.estimate(self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group)))
+
+    def explain(
+        self,
+        direction: Literal["encode", "decode"],
+        shape: Sequence[int],
+        max_memory: Budget = None,
+        *,
+        wrap: Wrap = None,
+        group: Any = None,
+    ) -> Plan:
+        """How that call would run here, in this grad mode and with this backend, and why. It runs nothing."""
+        return explain.explain(self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group)))
+
+    def prepack(self: Self, enabled: bool = True) -> Self:
+        """For serving: keep each convolution's weights in the form that its kernel takes, instead of redoing that per call.
+
+        A layer is packed when it first runs without gradients, and again for a size that takes another kernel. That
+        costs memory beside the weights, which no budget counts: up to four times their size on a CPU in float32, and
+        otherwise about their size. The `state_dict` does not change.
+
+        Loading weights, casting, moving and in-place edits drop what was packed. torch keeps no record of an edit made
+        through `.data` or NumPy, as PEFT's merging is. On a CPU a sample of the values is compared, which shows most of
+        them; after any such edit, call `prepack()` again.
+
+        Args:
+            enabled: False frees what was packed, and stops packing.
+        """
+        packing.set_packing((m for m in self.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Conv3d)), enabled)
+        return self
 
     def set_checkpointing(self: Self, enabled: bool = True, *, offload: bool = False) -> Self:
         """Recompute activations in the backward pass, by block and by chunk, in training and in eval mode.
@@ -264,12 +304,34 @@ class Autoencoder(Network):
 
     def compile(self: Self, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """Compile what every encoding and decoding call runs, with the arguments of `torch.compile`."""
-        self._compile_steps(*args, **kwargs)
+        self._compiled_steps = CompiledSteps(STEPS, args, kwargs)
         return self
+
+    def _pass(self, direction: Direction, x: Tensor, shape: Shape, options: Options, **how: Any) -> Tensor:
+        """The raw output for `x`, which has or is to be padded to `shape`."""
+        request, clip = self._clip_request(direction, x, shape, options, **how)
+        y = passes.run(request, clip)[0]
+        return y if clip is x else y.squeeze(2)
+
+    def _clip_request(
+        self, direction: Direction, x: Tensor, shape: Shape, options: Options, size: Any = None, **how: Any
+    ) -> tuple[Request, Tensor]:
+        """The request and its input. To a video model, an image is a clip of one frame."""
+        size = _shapes.checked_size(size, _shapes.output_shape(self.arch, self._timing(), direction, shape, 0))
+        if self.arch.causal and x.ndim == 4:
+            x, shape = x.unsqueeze(2), (*shape[:2], 1, *shape[2:])
+        return self._request(direction, shape, options, x, size=size, **how), x
+
+    def _request_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Request:
+        if direction not in HALVES:
+            raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
+        (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
+        shape = (*shape[:2], 1, *shape[2:]) if self.arch.causal and len(shape) == 4 else tuple(shape)
+        return self._request(direction, shape, options)
 
     def _latents(self, z: Tensor) -> tuple[int, ...]:
         _shapes.check_tensor(z, "latents")
-        _shapes.check_axes(self.arch, tuple(z.shape), self.arch.channels[1], "latents")
+        _shapes.check_axes(self.arch, tuple(z.shape), self.latent_channels, "latents")
         return tuple(z.shape)
 
     def _frame_of(self, x: Tensor, name: str) -> tuple[int, ...]:
@@ -304,3 +366,9 @@ class Autoencoder(Network):
         idle = [m for m in (getattr(self, name, None) for name in HALVES["encode"]) if m is not None]
         weights = [p for m in idle for p in m.parameters() if p.requires_grad and not hasattr(p, "device_mesh")]
         return y + torch.stack([p[:0].sum().float() for p in weights]).sum().to(y) if weights else y
+
+
+def checked_options(max_memory: Budget, wrap: Wrap = None, group: Any = None, output_device: Device = None) -> Options:
+    if wrap not in WRAPS:
+        raise UsageError(f"wrap must be one of {WRAPS}, not {wrap!r}.")
+    return Options(None if max_memory is None else parse_bytes(max_memory), wrap, group, output_device)

@@ -3,10 +3,10 @@
 from typing import Any, TypeAlias
 
 Cache: TypeAlias = dict[str, Any]
-"""`None` in its place keeps nothing, and `{}` starts a stream. Values are tensors, except while recording a graph."""
+"""`None` in its place keeps nothing, and `{}` starts a stream. What the caller holds has only tensors as values."""
 
 
-def below(cache: Cache | None, name: str) -> Cache | None:
+def strip_prefix(cache: Cache | None, name: str) -> Cache | None:
     """The entries of the submodule `name`, keyed as it sees them."""
     if cache is None:
         return None
@@ -14,6 +14,6 @@ def below(cache: Cache | None, name: str) -> Cache | None:
     return {key[len(prefix) :]: value for key, value in cache.items() if key.startswith(prefix)}
 
 
-def under(cache: Cache | None, name: str) -> Cache:
+def add_prefix(cache: Cache | None, name: str) -> Cache:
     """A submodule's entries, keyed as its parent sees them."""
     return {f"{name}.{key}": value for key, value in (cache or {}).items()}

@@ -1,19 +1,61 @@
 """How a clip is cut into chunks in time, and how many frames each chunk gives."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ._errors import ShapeError
 
 Direction = Literal["encode", "decode"]
 
 
+class Chunk(NamedTuple):
+    """A run of input frames. `first` and `last` are within one call."""
+
+    start: int
+    frames: int
+    first: bool
+    last: bool
+    drained: int | None = None
+    """For a model that looks ahead: the layers whose delay, summed from the first, is at most this reach the clip's end."""
+
+
+@dataclass(frozen=True)
 class Timing:
     """Images: one frame in, one frame out."""
 
-    factor = 1
+    factor: int = 1
+    """Frames for each latent frame after the first."""
     free = False
-    """Whether the result is the same however the clip is cut."""
+    """True if the result is the same however the clip is cut."""
+    grows = False
+    """True if the cache gets longer with every chunk."""
+    span = 1
+    """The fewest latent frames for which a chunk is worth its cost."""
+
+    def chunks(self, direction: Direction, frames: int, first: bool, span: int, ends: bool) -> list[Chunk]:
+        """`ends` says that no frames follow. The other arguments are those of `sizes`."""
+        sizes = self.sizes(direction, frames, first, span)
+        chunks, start = [], 0
+        for i, size in enumerate(sizes):
+            chunks.append(Chunk(start, size, i == 0, i == len(sizes) - 1))
+            start = start + size
+        return chunks
+
+    def most_frames(self, direction: Direction, chunk: Chunk, first: bool) -> int:
+        """Of any feature map in that chunk. `first` says that the call starts the clip."""
+        return max(chunk.frames, self.output(direction, chunk.frames, chunk.first and first))
+
+    def emitted(self, direction: Direction, frames: int, seen: int, ends: bool) -> int:
+        """The frames that a call gives for `frames` more, after `seen`."""
+        return self.total(direction, frames, not seen) if frames else 0
+
+    def delay(self, direction: Direction) -> int:
+        """The frames that a stream holds back until it ends."""
+        return 0
+
+    def settling(self, direction: Direction) -> int:
+        """The input frames after which each chunk does the same to the cache."""
+        return 0
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
         """The chunks' lengths. `first` says that they start the clip; `span` asks for that many latent frames each."""
@@ -32,8 +74,8 @@ class Timing:
         sizes = self.sizes(direction, frames, first)
         return sum(self.output(direction, size, first and i == 0) for i, size in enumerate(sizes))
 
-    def usable(self, direction: Direction, frames: int, first: bool) -> int:
-        """How many of a step's frames can be used now. The rest wait for the next step."""
+    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
+        """How many of a step's frames can be used now: the rest wait. At the end it may be more, by repeating the last."""
         return frames
 
     def can_continue(self, direction: Direction, frames: int) -> bool:
@@ -63,7 +105,6 @@ class Timing:
 class Causal(Timing):
     """Strictly causal: the first frame is one latent frame, and so is each later run of `factor`."""
 
-    factor: int
     free = True
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
@@ -81,15 +122,16 @@ class Causal(Timing):
     def total(self, direction: Direction, frames: int, first: bool = True) -> int:
         return self.output(direction, frames, first) if frames else 0
 
-    def usable(self, direction: Direction, frames: int, first: bool) -> int:
-        return frames - (frames - first) % self.factor if direction == "encode" and frames else frames
+    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
+        if direction == "decode" or not frames:
+            return frames
+        return frames + (first - frames) % self.factor if ends else frames - (frames - first) % self.factor
 
 
 @dataclass(frozen=True)
 class Scheduled(Timing):
     """Chunks of a fixed length, the first taking the remainder. The cuts are part of the model's definition."""
 
-    factor: int
     encode_length: int = 8
     decode_length: int = 2
 
@@ -105,7 +147,7 @@ class Scheduled(Timing):
             return -(-frames // self.factor)
         return (frames - frames % 2) * self.factor + frames % 2
 
-    def usable(self, direction: Direction, frames: int, first: bool) -> int:
+    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
         length = self.later(direction)
         if not first and frames % length:
             raise ShapeError(

@@ -27,6 +27,10 @@ class PrecisionError(VaezooError, FloatingPointError):
     """Activations overflowed float16."""
 
 
+class RerunError(UsageError, RuntimeError):
+    """A backward pass has to run the model again, and would not get the values of the forward pass."""
+
+
 class InputTypeError(ShapeError, TypeError):
     """An input is no floating-point tensor."""
 

@@ -9,13 +9,9 @@ from einops import rearrange
 from torch import Tensor
 
 from ._errors import ShapeError
+from ._kernels.tensors import at_least_fp32
 
 LOGVAR_RANGE = (-30.0, 20.0)
-
-
-def widen(x: Tensor) -> Tensor:
-    """`x` in float32, unless it is wider already."""
-    return x if x.dtype == torch.float64 else x.float()
 
 
 # A named tuple is the one container that DDP, FSDP, accelerate and torch.export all look inside.
@@ -40,7 +36,7 @@ class Posterior(NamedTuple):
 
     def kl(self) -> Tensor:
         """The KL divergence from the standard normal, of shape (B,), summed in float32 or wider."""
-        mean, logvar = widen(self.mean), widen(self.logvar)
+        mean, logvar = at_least_fp32(self.mean), at_least_fp32(self.logvar)
         return 0.5 * (mean.square() + logvar.exp() - 1 - logvar).flatten(1).sum(1)
 
 
@@ -58,7 +54,7 @@ class PointPosterior(Posterior):
 
     def kl(self) -> Tensor:
         # Tied to the mean, so that `kl().backward()` works in every family.
-        return widen(self.mean.flatten(1)[:, :0]).sum(1)
+        return at_least_fp32(self.mean.flatten(1)[:, :0]).sum(1)
 
 
 def posterior_of(moments: Tensor, variational: bool) -> Posterior:
@@ -98,11 +94,11 @@ class Statistics:
             )
         packed = rearrange(z, "b c ... (h i) (w j) -> b (c i j) ... h w", i=i, j=j)
         mean, std = self._per_channel(packed)
-        return ((widen(packed) - mean) * self.scale / std).to(z.dtype)
+        return ((at_least_fp32(packed) - mean) * self.scale / std).to(z.dtype)
 
     def denormalize(self, z: Tensor) -> Tensor:
         mean, std = self._per_channel(z)
-        packed = (widen(z) * std / self.scale + mean).to(z.dtype)
+        packed = (at_least_fp32(z) * std / self.scale + mean).to(z.dtype)
         return rearrange(packed, "b (c i j) ... h w -> b c ... (h i) (w j)", i=self.patch[0], j=self.patch[1])
 
     def _per_channel(self, z: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from ._autoencoder import Autoencoder
 from ._checkpoints import files, folders, hub
 from ._checkpoints.checkpoint import Checkpoint
 from ._errors import NotFoundError, UsageError
-from ._models import arch_of, build
+from ._families import arch_of, build
 from ._registry import DATA, RECORDS, Record, record_of, suggestion
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

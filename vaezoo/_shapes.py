@@ -33,9 +33,9 @@ def check_axes(arch: Arch, shape: Shape, channels: int, name: str) -> None:
             raise ShapeError(f"The {name} of shape {shape} must not be empty.")
 
 
-def valid_pixels(arch: Arch, shape: Shape, pad: bool) -> Shape:
+def valid_pixels(arch: Arch, shape: Shape, channels: int, pad: bool) -> Shape:
     """`shape` if it survives the round trip. Otherwise the next that does with `pad`, and an error without."""
-    check_axes(arch, shape, arch.channels[0], "pixels")
+    check_axes(arch, shape, channels, "pixels")
     factor, timing, (height, width) = arch.spatial_factor, arch.timing, shape[-2:]
     if height % factor or width % factor:
         lower, upper = ([max(factor, (n + up) // factor * factor) for n in (height, width)] for up in (0, factor - 1))
@@ -65,24 +65,21 @@ def valid_pixels(arch: Arch, shape: Shape, pad: bool) -> Shape:
     return (*shape[:2], timing.next_safe(frames), *shape[3:])
 
 
-def output_shape(
-    arch: Arch, direction: Direction, shape: Shape, first: bool = True, timing: Timing | None = None
-) -> Shape:
-    """What a pass gives. The channels of an encoding are those of the latents."""
+def output_shape(arch: Arch, timing: Timing, direction: Direction, shape: Shape, channels: int) -> Shape:
+    """What a pass over a whole picture or clip gives."""
     factor = arch.spatial_factor
-    frames = [(timing or arch.timing).total(direction, shape[2], first)] if len(shape) == 5 else []
-    if direction == "encode":
-        return (shape[0], arch.channels[1], *frames, shape[-2] // factor, shape[-1] // factor)
-    return (shape[0], arch.channels[2], *frames, shape[-2] * factor, shape[-1] * factor)
+    frames = [timing.total(direction, shape[2])] if len(shape) == 5 else []
+    sides = [n // factor if direction == "encode" else n * factor for n in shape[-2:]]
+    return shape[0], channels, *frames, *sides
 
 
-def cropped(shape: Shape, size: Sequence[int] | None) -> Shape:
-    """`shape` with its last axes cut to `size`: (H, W), or (T, H, W) for a clip."""
+def checked_size(size: Sequence[int] | None, shape: Shape) -> Shape:
+    """The `size` that an output of `shape` is to be cropped to: (H, W), or (T, H, W) for a clip. Empty for None."""
     if size is None:
-        return shape
+        return ()
     if not isinstance(size, list | tuple) or len(size) not in (2, len(shape) - 2):
         raise ShapeError(f"size must be {'(T, H, W) or ' if len(shape) == 5 else ''}(H, W), not {size!r}.")
     for wanted, available in zip(size, shape[-len(size) :]):
         if not isinstance(wanted, int | torch.SymInt) or not 0 < wanted <= available:
             raise ShapeError(f"size {tuple(size)} must lie within {shape[2:]}, which these latents decode to.")
-    return (*shape[: -len(size)], *size)
+    return tuple(size)

@@ -9,9 +9,9 @@ from torch import Tensor
 from .._arch import Arch
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError, UsageError
-from .._models import MODELS, arch_of, build
-from .._network import HALVES
+from .._families import MODELS, arch_of, build
 from .._registry import RECORDS, Record
+from .._run.network import HALVES
 from . import layouts, mapping, metadata, recognize
 from .files import Container
 from .infer import Config, infer

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._arch import MAX_LAYERS, MAX_STAGES
 from .._errors import CheckpointError
-from .._models import cogvideox, kl
+from .._families.cogvideox import model as cogvideox
+from .._families.kl import model as kl
 from .mapping import count, numbers
 
 Config = dict[str, Any]

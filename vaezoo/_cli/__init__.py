@@ -15,6 +15,7 @@ _EXTRAS = {"PIL": ("pillow numpy", "image"), "numpy": ("pillow numpy", "image"),
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # The missing extra gets its own message.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # torch's profiler, which measures peaks, logs each start and stop.
     try:
         return importlib.import_module(f"{__name__}.{args.module}").run(args)
     except ModuleNotFoundError as error:

@@ -21,10 +21,17 @@ def parser() -> argparse.ArgumentParser:
         )
         sub.set_defaults(module=module)
         if name != "list":
-            _model(sub)
+            _model(sub, runs=name != "check")
         return sub
 
     command("list", "listing", "show the models")
+
+    sub = command(
+        "check", "check", "test each backend of this machine against the plain formulas; exit with 1 if one is wrong"
+    )
+    sub.add_argument("photograph", type=Path, nargs="?", metavar="PHOTOGRAPH", help="default: a bundled one")
+    sub.add_argument("--size", type=_count, default=256, metavar="N", help="the side to resize it to (default: 256)")
+    sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     sub = command("roundtrip", "roundtrip", "encode and decode an image, a video or a folder, and measure the loss")
     sub.add_argument("input", type=Path, nargs="?", metavar="INPUT", help="default: a bundled photograph")
@@ -63,14 +70,15 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _model(sub: argparse.ArgumentParser) -> None:
+def _model(sub: argparse.ArgumentParser, runs: bool) -> None:
     sub.add_argument("model", metavar="MODEL", help="a name, a hub repo, a file or a folder")
     add = sub.add_argument_group("model").add_argument
     add("--like", metavar="NAME", help="the published model that a lone file is like")
     add("--device", help="default: the best there is")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", type=_dtype, help="default: float32")
-    add("--max-memory", metavar="SIZE", help="bound the working memory, as in 2GiB; the result is the same")
-    add("--compile", action="store_true", help="use torch.compile")
+    if runs:
+        add("--max-memory", metavar="SIZE", help="bound the working memory, as in 2GiB; the result is the same")
+        add("--compile", action="store_true", help="use torch.compile")
 
 
 def _reading(sub: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,19 +12,14 @@ from torch import Tensor
 
 from .._checkpoints.tensorfile import raw_bytes
 from .._errors import UsageError
+from .._kernels.cpu.pages import keep_freed_memory
+from .._kernels.devices import best_device
 from .._latents import Posterior
-from .._layers.pages import keep_freed_memory
 from .._loading import load, usable_device
-from .._passes.planner import parse_bytes
+from .._run.budgets import parse_bytes
 
 CHUNK = 8
 """Frames after a clip's first: CogVideoX needs this many, and the others do not mind."""
-
-
-def best_device() -> str:
-    if torch.cuda.is_available():
-        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 class Codec:

@@ -12,8 +12,6 @@ from .._atomic import replacing
 from .._errors import UsageError, VaezooError
 from .media import IMAGES, MediaError, check_size, to_bytes, with_channels
 
-Image.MAX_IMAGE_PIXELS = None  # The commands have their own limit, and apply it before decompressing.
-
 
 def read(path: Path, channels: int, max_pixels: int) -> Tensor:
     try:

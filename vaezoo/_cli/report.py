@@ -18,3 +18,7 @@ def printable(text: object) -> str:
 def failure(item: object, error: Exception) -> str:
     cause = " ".join(str(error).split()) or type(error).__name__
     return printable(f"failed: {cause}" if cause.startswith(f"{item}:") else f"failed: {item}: {cause}")
+
+
+def mebibytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:,.0f} MiB"

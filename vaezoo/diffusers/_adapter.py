@@ -21,8 +21,8 @@ from .._autoencoder import Autoencoder
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
 from .._latents import Statistics
-from .._passes.job import Options
-from .._passes.planner import parse_bytes
+from .._run.budgets import parse_bytes
+from .._run.request import Options
 from ._outputs import Reconstruction
 from ._single_file import from_single_file
 from ._tiling import Grid, tiled

@@ -6,7 +6,7 @@ from diffusers.models import attention_processor
 from torch import nn
 
 from .._errors import UsageError
-from .._models.kl import Attention
+from .._families.kl.model import Attention
 
 _EQUIVALENT = (
     "AttnProcessor",

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from .._checkpoints.layouts.ldm import OLD_ATTENTION
 from .._checkpoints.mapping import to_ours
 from .._chunking import Direction, Scheduled, Timing
-from .._models.cogvideox import CogVideoX, CogVideoXArch
-from .._models.dc import DC, DCArch
-from .._models.kl import KL, Flux2Arch, KLArch
-from .._models.wan import QwenImageArch, Wan, WanArch
+from .._families.cogvideox.model import CogVideoX, CogVideoXArch
+from .._families.dc.model import DC, DCArch
+from .._families.kl.model import KL, Flux2Arch, KLArch
+from .._families.wan.model import QwenImageArch, Wan, WanArch
 from ._adapter import Adapter, constructor
 from ._attention import AttentionSwitches
 from ._halves import CogVideoXDecoder, CogVideoXEncoder, WanDecoder, WanEncoder

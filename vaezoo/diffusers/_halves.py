@@ -3,7 +3,8 @@
 from typing import Any
 
 from .._errors import UsageError
-from .._models import cogvideox, wan
+from .._families.cogvideox import model as cogvideox
+from .._families.wan import model as wan
 
 _DIRECT: Any = object()
 """The default of `cache`, which our own steps always pass."""

@@ -9,8 +9,8 @@ import torch
 
 from .._checkpoints.checkpoint import STATISTICS
 from .._errors import CheckpointError, UsageError
+from .._families import arch_of
 from .._loading import HUB_OPTIONS, load
-from .._models import arch_of
 from .._registry import RECORDS
 
 _LINK = re.compile(r"https://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+)/(?:(?:blob|resolve)/([^/]+)/)?([^?]+).*")

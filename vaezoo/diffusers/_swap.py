@@ -6,7 +6,7 @@ import diffusers
 import torch
 
 from .._errors import UsageError
-from .._layers.leaves import is_hooked
+from .._ops.ordinary import has_hooks
 from . import _classes
 from ._adapter import Adapter
 
@@ -36,7 +36,10 @@ def _twin(old: Any) -> Adapter:
     kind = getattr(_classes, name, None)
     if kind is None or type(old) is not getattr(diffusers, name, None):
         raise UsageError(f"vaezoo has no swap-in for {name}. The pipeline is unchanged.")
-    if any(is_hooked(module) for module in old.modules()) or {"encode", "decode"} & vars(old).keys():
+    if (
+        any(has_hooks(module) or "forward" in vars(module) for module in old.modules())
+        or {"encode", "decode"} & vars(old).keys()
+    ):
         raise UsageError(
             f"This {name} is hooked or patched, as by offloading, layerwise casting or compiling. Swap first, and "
             "switch those on afterwards. The pipeline is unchanged."

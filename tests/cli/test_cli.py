@@ -1,0 +1,93 @@
+"""`vaezoo list` and `vaezoo roundtrip`."""
+
+import json
+
+import numpy as np
+import pytest
+import skimage
+from PIL import Image
+
+import vaezoo
+from tests.media import pan, photo, read_video, vaezoo_command, write_video
+from tests.processes import python
+from tests.zoo import every_family, small
+
+
+def report(capsys, *args):
+    capsys.readouterr()
+    assert vaezoo_command("roundtrip", *args, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("arguments", [["vaezoo", "list"], ["vaezoo", "--help"], ["weights_convert", "--help"]])
+def test_help_and_list_need_no_torch(arguments):
+    result = python("-X", "importtime", "-m", *arguments)
+    assert "torch" not in result.stderr
+    assert "list" not in arguments or all(name in result.stdout for name in vaezoo.list_models())
+
+
+def test_the_first_command_runs_offline_on_the_bundled_sample(tmp_path):
+    output = python("-m", "vaezoo", "roundtrip", "demo-vae", cwd=tmp_path, HF_HUB_OFFLINE=1).stdout
+    assert "(1, 16, 38, 57)" in output
+    assert Image.open(tmp_path / "sample-roundtrip.png").size == (451, 300)
+
+
+@pytest.mark.parametrize("name", ["chelsea", "coffee"])
+def test_the_demo_model_reaches_24_db_on_unseen_photographs(name, tmp_path, capsys):
+    original = getattr(skimage.data, name)()
+    Image.fromarray(original).save(tmp_path / "in.png")
+    (result,) = report(capsys, "demo-vae", tmp_path / "in.png", "-o", tmp_path / "out.png")["files"]
+    written, metrics = np.array(Image.open(tmp_path / "out.png")), skimage.metrics
+    assert result["psnr"] == pytest.approx(metrics.peak_signal_noise_ratio(original, written), abs=1e-3)
+    expected = metrics.structural_similarity(
+        original, written, channel_axis=2, gaussian_weights=True, use_sample_covariance=False
+    )
+    assert result["ssim"] == pytest.approx(expected, abs=1e-3)
+    assert result["psnr"] >= 24
+
+
+@every_family
+def test_a_folder_of_any_sizes_comes_back_side_by_side(kind, tmp_path, capsys):
+    vaezoo.save(small(kind), tmp_path / "vae")
+    (tmp_path / "in").mkdir()
+    photo(1, 1).save(tmp_path / "in" / "dot.png")
+    photo(45, 37).save(tmp_path / "in" / "odd.jpg")
+    write_video(tmp_path / "in" / "clip.mp4", pan(12, 21, 15))
+    found = report(capsys, tmp_path / "vae", tmp_path / "in", "-o", tmp_path / "out", "--side-by-side")
+    assert {r["file"]: r["size"] for r in found["files"]} == {
+        "clip.mp4": [12, 15, 21],
+        "dot.png": [1, 1],
+        "odd.jpg": [37, 45],
+    }
+    assert found["overall"]["psnr"] == pytest.approx(np.mean([r["psnr"] for r in found["files"]]))
+    assert Image.open(tmp_path / "out" / "odd.jpg.png").size == (90, 37)
+    assert read_video(tmp_path / "out" / "clip.mp4.mp4").shape == (12, 15, 42, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("demo-vae absent.png", "no such file"),
+        ("demo a.png", "Did you mean 'demo-vae'"),
+        ("demo-vae a.png -o a.png", "would be lost"),
+        ("demo-vae a.png -o b.txt", "must end in"),
+        ("demo-vae broken.png", "broken.png: cannot be read"),
+        ("demo-vae a.png --device gpu", "not available"),
+        ("demo-vae a.png --max-memory 1KB", "smallest budget"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, words, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo().save("a.png")
+    (tmp_path / "broken.png").write_text("no picture")
+    assert vaezoo_command("roundtrip", *arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line
+
+
+@pytest.mark.parametrize(("package", "file", "extra"), [("PIL", "a.png", "image"), ("av", "a.mp4", "video")])
+def test_a_missing_extra_gets_the_install_command(package, file, extra, tmp_path):
+    (tmp_path / file).touch()
+    code = f"import sys; sys.modules[{package!r}] = None; from vaezoo._cli import main; sys.exit(main())"
+    (line,) = python("-c", code, "roundtrip", "demo-vae", tmp_path / file, expect=1).stderr.splitlines()
+    assert f"pip install '.[{extra}]'" in line

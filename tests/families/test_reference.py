@@ -1,0 +1,78 @@
+"""The published models at full size, against their configs, their manifests and the original authors' outputs."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import vaezoo
+from tests.conftest import REFERENCE
+from tests.zoo import close
+from vaezoo._checkpoints import files, layouts, mapping
+from vaezoo._checkpoints.checkpoint import Checkpoint
+from vaezoo._families import arch_of
+from vaezoo._registry import RECORDS
+
+
+def cases(folder):
+    return pytest.mark.parametrize("name", sorted(p.stem for p in (REFERENCE / folder).glob("*")) or ["absent"])
+
+
+def manifest(reference, name):
+    return json.loads((reference / "manifests" / f"{name}.json").read_text())["tensors"]
+
+
+@cases("configs")
+def test_every_published_config_has_its_record(reference, name):
+    published = json.loads((reference / "configs" / f"{name}.json").read_text())
+    assert arch_of(RECORDS[name].config) == arch_of(published)
+
+
+@pytest.mark.parametrize("name", vaezoo.list_models())
+def test_a_record_describes_its_model(name):
+    vae, record = vaezoo.create(name, device="meta"), RECORDS[name]
+    factors = [vae.temporal_factor] * vae.causal + [vae.spatial_factor] * 2
+    assert record.summary == (vae.arch.family, "x".join(map(str, factors)), vae.latent_channels)
+    assert record.licence
+
+
+@cases("manifests")
+def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, name):
+    model, _, layout = name.rpartition(".")
+    shapes = manifest(reference, name)
+    container = files.Container({key: torch.empty(shape, device="meta") for key, shape in shapes.items()}, {})
+    checkpoint = Checkpoint(container, None, {}, None)
+    assert model in checkpoint.candidates
+    weights = vaezoo.create(model, device="meta").state_dict()
+    assert {k: v.shape for k, v in checkpoint.model.state_dict().items()} == {k: v.shape for k, v in weights.items()}
+    if layout != "diffusers-legacy":
+        if layout != "diffusers":
+            arch = checkpoint.model.arch
+            weights = mapping.to_theirs(weights, layouts.LAYOUTS[arch.family][layout](weights, arch))
+        assert {key: list(tensor.shape) for key, tensor in weights.items()} == shapes
+
+
+@cases("golden")
+def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_grad):
+    path = reference / "golden" / f"{name}.safetensors"
+    with safe_open(path, "pt") as file:
+        about, golden = file.metadata(), load_file(path)
+    vae = vaezoo.load(synth.state_dict(manifest(reference, about["manifest"])), like=about["config"])
+    for case in about["cases"].split(","):
+        posterior, z = vae.encode(golden[f"{case}.x"]), golden[f"{case}.z"]
+        results = {"mean": posterior.mean, "latent": posterior.mean, "logvar": posterior.logvar}
+        results["decoded"] = unclamped = vae.decode(z, clamp=False)
+        if f"{case}.normalized" in golden:
+            results["normalized"] = vae.normalize(golden[f"{case}.mean"])
+        if f"diffusers.{case}.decoded" in golden:
+            results["decoded"] = vae.decode(z)
+            if vae.arch.clamps:
+                close(unclamped, golden[f"{case}.decoded"], 1e-4)
+        for key in (key.partition(".")[2] for key in golden if key.startswith(f"{case}.")):
+            if key not in ("x", "z"):
+                close(results[key], golden.get(f"diffusers.{case}.{key}", golden[f"{case}.{key}"]), 1e-4)
+        if f"diffusers.{case}.mean" in golden:  # The original was recorded on the clip as one chunk.
+            close(vae.encoder(golden[f"{case}.x"])[0].chunk(2, 1)[0], golden[f"{case}.mean"], 1e-4)
+            close(vae.decoder(z)[0], golden[f"{case}.decoded"], 1e-4)

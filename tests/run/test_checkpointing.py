@@ -1,0 +1,131 @@
+"""Activation checkpointing changes memory, and nothing else."""
+
+import pytest
+import torch
+
+import vaezoo
+from benchmarks import memory
+from benchmarks.rows import Row
+from tests.zoo import close, every_causal, every_model, gradients, latents, loss_of, pixels, same_gradients, small
+from vaezoo._measure import peak_memory
+
+
+def with_and_without(vae, run, **options):
+    """The loss and gradients of `run()`, which returns the loss and the other tensors that get gradients."""
+    found = []
+    for enabled in (False, True):
+        vae.set_checkpointing(enabled, **options).zero_grad()
+        torch.manual_seed(0)
+        loss, leaves = run()
+        loss.backward()
+        found.append((loss.detach(), gradients(vae), {name: leaf.grad for name, leaf in leaves.items()}))
+    (loss, weights, inputs), plain = found[1], found[0]
+    close(loss, plain[0], 1e-6)
+    same_gradients(inputs, plain[2], 1e-5)
+    if plain[1]:
+        same_gradients(weights, plain[1], 1e-5)
+    return weights
+
+
+@every_model
+@pytest.mark.parametrize("frames", [1, 25])
+def test_loss_and_gradients_are_the_same(kind, frames):
+    vae = small(kind, **({"dropout": 0.2} if kind == "wan" else {})).train()
+
+    def run():
+        x = pixels(vae, frames, latent=(2, 3)).requires_grad_()
+        return loss_of(*vae(x, sample_posterior=True)), {"x": x}
+
+    assert with_and_without(vae, run).keys() == dict(vae.named_parameters()).keys()
+
+
+@every_causal
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_cache_passed_in_gets_its_gradients(kind, offload):
+    vae = small(kind)
+    z = latents(vae, 7, latent=(2, 3))
+    with torch.no_grad():
+        _, start = vae.decode_step(z[:, :, :3], {})
+
+    def run():
+        cache = {key: tensor.clone().requires_grad_() for key, tensor in start.items()}
+        return loss_of(vae.decode_step(z[:, :, 3:], cache)[0]), cache
+
+    with_and_without(vae, run, offload=offload)
+
+
+@every_model
+def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
+    vae, peaks = small(kind).requires_grad_(False), []
+
+    def run():
+        z = latents(vae, 9, batch=1, latent=(8, 8)).requires_grad_()
+        return loss_of(vae.decode(z, clamp=False)), {"z": z}
+
+    with_and_without(vae, run)
+    for enabled in (False, True):
+        vae.set_checkpointing(enabled)
+        peaks.append(peak_memory(lambda: run()[0].backward())[0])
+    assert peaks[1] < peaks[0]
+
+
+@pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
+def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
+    row = Row("checkpointing", name, "decode", (33, 480, 720), 0.25)
+    assert memory.checkpointing(row, None, None, torch.float32)["ratio"] <= row.target
+
+
+@every_causal
+def test_wrapped_passes_are_checkpointed_by_chunk(kind):
+    vae = small(kind)
+
+    def run():
+        z = latents(vae, latent=(2, 3)).requires_grad_()
+        return loss_of(vae.decode(z, wrap="both", size=(15, 7, 9))), {"z": z}
+
+    with_and_without(vae, run)
+
+
+def test_batch_norm_statistics_are_updated_once():
+    plain, checkpointed = (small("dc-bn", decoder_norm_types="batch_norm").train() for _ in range(2))
+    for vae in (plain, checkpointed.set_checkpointing(True)):
+        loss_of(*vae(pixels(vae))).backward()
+    torch.testing.assert_close(checkpointed.state_dict(), plain.state_dict())
+    assert plain.decoder.up_blocks[1][1].norm.num_batches_tracked == 1
+
+
+def test_cogvideox_takes_a_pixel_loss_on_two_wide_latent_frames():
+    vae = vaezoo.create("cogvideox-5b-vae", device="meta").set_checkpointing(True)
+    z = torch.empty(1, 16, 2, 34, 60, device="meta", requires_grad=True)
+    y = vae.decode(z)
+    y.square().mean().backward()
+    assert (y.shape, z.grad.shape) == ((1, 3, 8, 272, 480), z.shape)
+
+
+@every_causal
+def test_offloading_takes_every_chunk_border(kind, monkeypatch):
+    packed = []
+
+    class Spy(torch.autograd.graph.save_on_cpu):
+        def __init__(self, *args):
+            super().__init__(*args)
+            pack = self.pack_hook
+            self.pack_hook = lambda tensor: packed.append(tensor) or pack(tensor)
+
+    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Spy)
+    vae = small(kind).set_checkpointing(True, offload=True)
+    z = latents(vae, 4)
+    _, cache = vae.decode_step(z[:, :, :2], {})
+    vae.decode_step(z[:, :, 2:], cache)
+    assert {id(tensor) for tensor in cache.values()} <= {id(tensor) for tensor in packed}
+
+
+@every_causal
+def test_detaching_the_cache_truncates_backpropagation(kind):
+    vae = small(kind)
+    first, second = (latents(vae, n).requires_grad_() for n in (3, 2))
+    _, cache = vae.decode_step(first, {})
+    loss_of(vae.decode_step(second, {key: tensor.detach() for key, tensor in cache.items()})[0]).backward()
+    assert first.grad is None
+    loss_of(vae.decode_step(second, cache)[0]).backward()
+    assert first.grad.abs().max() > 0

@@ -1,0 +1,152 @@
+"""Full-graph compiling and export."""
+
+import copy
+
+import pytest
+import torch
+from torch.export import Dim
+
+import vaezoo
+from tests.spies import Graphs
+from tests.zoo import close, every_family, gradients, latents, least, loss_of, pixels, same_gradients
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def first(result):
+    return first(result[0]) if isinstance(result, tuple) else result
+
+
+@every_family
+def test_every_call_compiles_as_one_graph(kind, no_grad):
+    vae = least(kind)
+    x, z = pixels(vae, 3 if kind == "wan" else 9), latents(vae, 2)
+    calls = [(vae.encode, x), (vae.decode, z), (vae, pixels(vae, None)), (vae.encoder, x), (vae.decoder, z)]
+    if vae.causal:
+        calls += [(vae.encode_step, x, {}), (vae.decode_step, z, vae.decode_step(z, {})[1])]
+    for fn, *args in calls:
+        graphs = Graphs()
+        close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
+        assert len(graphs.sizes) == 1
+
+
+@pytest.mark.parametrize(("kind", "recording"), [("wan", True), ("cogvideox", False)])
+def test_graphs_do_not_grow_with_clip_length(kind, recording):
+    graphs, plain = Graphs(), least(kind)
+    vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
+    with torch.set_grad_enabled(recording):
+        vae(pixels(vae, 17 if kind == "cogvideox" else 5))
+        assert len(graphs.sizes) == 4  # A first and a later chunk, each way.
+        for frames in (9, 25):
+            close(vae(pixels(vae, frames))[0], plain(pixels(vae, frames))[0])
+        _, cache = vae.decode_step(latents(vae, 5).requires_grad_(recording), {})
+        vae.decode_step(latents(vae, 2).requires_grad_(recording), cache)
+    assert len(graphs.sizes) == 4
+
+
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
+def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
+    graphs, plain = Graphs(), least(kind)
+    vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
+    for sides in [(5, 7), (6, 11), (9, 6), (13, 13)]:
+        x, z = pixels(vae, 1, latent=sides), latents(vae, 2, latent=sides)
+        close(vae.encode(x).mean, plain.encode(x).mean)
+        close(vae.decode(z), plain.decode(z))
+    assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
+
+
+def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
+    vae = least("kl").compile(backend="eager")
+    z = latents(vae)
+    before, twin = vae.decode(z), copy.deepcopy(vae)
+    twin.decoder.conv_out.bias.add_(1)
+    close(twin.decode(z), before + 1)
+
+
+def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
+    vae = vaezoo.create("dc-ae-f32c32-sana-1.0", device="meta", dtype=torch.bfloat16)
+    vae.encode = torch.compile(vae.encode, fullgraph=True, backend="eager")
+    assert vae.encode(torch.empty(1, 3, 512, 512, device="meta", dtype=torch.bfloat16)).sample().shape == (
+        1,
+        32,
+        16,
+        16,
+    )
+
+
+@every_family
+def test_layerwise_casting_works_and_compiles(kind, no_grad):
+    from diffusers.hooks import apply_layerwise_casting
+
+    vae, rounded = least(kind).bfloat16(), least(kind).bfloat16()
+    apply_layerwise_casting(vae, torch.float8_e4m3fn, torch.bfloat16, skip_modules_pattern=())
+    assert next(vae.decoder.parameters()).dtype == torch.float8_e4m3fn
+    rounded.load_state_dict({name: tensor.to(torch.bfloat16) for name, tensor in vae.state_dict().items()})
+    z = latents(vae, 2)
+    expected = rounded.decode(z)
+    close(vae.decode(z), expected, 0.05)
+    # Weights stored in float8 need no hook, and then nothing breaks the graph.
+    rounded.load_state_dict(vae.state_dict(), assign=True)
+    close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
+
+
+@every_family
+def test_inductor_gives_the_same_loss_and_gradients(kind):
+    plain = least(kind)
+    vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.
+    if kind == "cogvideox":  # Its decoder has twice the kernels.
+        outputs = [model.encode(pixels(plain, 9, batch=1)).mean for model in (vae, plain)]
+    else:
+        outputs = [model.decode(latents(plain, 1, batch=1)) for model in (vae, plain)]
+    close(*outputs)
+    for y in outputs:
+        loss_of(y).backward()
+    same_gradients(gradients(vae), gradients(plain))
+
+
+class Call(torch.nn.Module):
+    def __init__(self, vae, name):
+        super().__init__()
+        self.vae, self.name = vae, name
+
+    def forward(self, x, cache=None):
+        return getattr(self.vae, self.name)(x, *([] if cache is None else [cache]))
+
+
+def free_axes(x):
+    return {0: Dim.DYNAMIC, x.ndim - 2: Dim.DYNAMIC, x.ndim - 1: Dim.DYNAMIC}
+
+
+@every_family
+def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
+    vae = least(kind)
+    for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
+        x, other = make(vae, frames), make(vae, frames, batch=3, latent=(7, 5))
+        exported = torch.export.export(half, (x,), dynamic_shapes=(free_axes(x),)).module()
+        close(first(exported(other)), first(half(other)))
+
+
+@pytest.mark.parametrize("kind", ["wan22", "cogvideox"])
+def test_the_streaming_step_exports(kind, no_grad):
+    vae = least(kind)
+    z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
+    cache, other_cache = (vae.decode_step(t, {})[1] for t in (z, other))
+    axes = (free_axes(z), {key: free_axes(entry) for key, entry in cache.items()})
+    exported = torch.export.export(Call(vae, "decode_step"), (z, cache), dynamic_shapes=axes).module()
+    torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
+
+
+@every_family
+def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
+    import onnxruntime
+
+    vae = least(kind)
+    z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
+    z, axes = (other, None) if vae.causal else (z, (free_axes(z),))  # Symbolic sizes take a minute in 3-D.
+    torch.onnx.export(vae.decoder, (z,), tmp_path / "decoder.onnx", dynamic_shapes=axes, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "decoder.onnx")
+    result = session.run(None, {session.get_inputs()[0].name: other.numpy()})[0]
+    close(torch.from_numpy(result), first(vae.decoder(other)), 1e-4)

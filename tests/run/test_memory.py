@@ -1,0 +1,233 @@
+"""Bounded memory: the same values, within the budget, and estimates that can be trusted."""
+
+import pytest
+import torch
+
+import vaezoo
+from benchmarks import contenders, memory, rows
+from tests.spies import Operations
+from tests.zoo import (
+    WIDE,
+    both_ways,
+    call,
+    close,
+    every_causal,
+    every_family,
+    every_model,
+    gradients,
+    input_for,
+    latents,
+    loss_of,
+    pixels,
+    same_gradients,
+    small,
+    smallest,
+    working_memory,
+)
+from vaezoo import _ops
+from vaezoo._kernels import devices
+from vaezoo._kernels.torch import attention
+from vaezoo._measure import peak_memory
+from vaezoo._run import budgets, route
+
+
+@every_model
+@both_ways
+def test_every_budget_gives_the_plain_values(kind, direction):
+    vae = small(kind)
+    x = input_for(vae, direction, latent=(7, 5))
+    plain = call(vae, direction, x).detach()
+    with torch.no_grad():
+        least = smallest(vae, direction, x.shape)
+        for budget in (least, 2 * least, "1GiB"):
+            close(call(vae, direction, x, max_memory=budget), plain)
+        with Operations() as seen, pytest.raises(vaezoo.BudgetError):
+            call(vae, direction, x, max_memory=least - 1)
+    assert not seen.count("convolution")
+
+
+@pytest.mark.parametrize(
+    ("kind", "wide", "dtype", "latent"),
+    [
+        *((kind, False, torch.float32, (24, 32)) for kind in ("kl", "wan", "wan22", "cogvideox", "dc", "dc-bn")),
+        *((kind, True, torch.float32, (16, 12)) for kind in WIDE),
+        *((kind, False, torch.bfloat16, (32, 24)) for kind in WIDE),
+        *((kind, True, torch.float32, (3, 4)) for kind in WIDE),
+        ("kl", False, torch.float64, (20, 20)),
+    ],
+    ids=str,
+)
+@both_ways
+def test_the_estimate_bounds_the_measured_peak_closely(
+    kind, wide, dtype, latent, direction, processor, threads, no_grad
+):
+    processor("zen-3")
+    threads(1)
+    vae = small(kind, **(WIDE[kind] if wide else {})).to(dtype)
+    x = input_for(vae, direction, 4 if kind == "cogvideox" and direction == "decode" else 3, batch=1, latent=latent).to(
+        dtype
+    )
+    free, least = vae.estimate_memory(direction, x.shape), smallest(vae, direction, x.shape)
+    for budget in (None, (free + least) // 2, least):
+        estimate = vae.estimate_memory(direction, x.shape, budget)
+        measured = working_memory(vae, direction, x, max_memory=budget)
+        assert measured <= estimate <= min(1.3 * measured, budget or estimate), (budget, estimate / measured)
+
+
+@every_family
+@pytest.mark.parametrize(
+    ("features", "count", "dtype"),
+    [
+        ("zen-4", 1, torch.float32),
+        ("zen-4", 2, torch.float32),
+        ("ice-lake", 16, torch.float32),
+        ("zen-4", 2, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
+    kind, features, count, dtype, processor, threads, no_grad
+):
+    processor(features)
+    threads(count)
+    vae = small(kind, **(WIDE[kind] if dtype == torch.float32 else {})).to(dtype)
+    z = latents(vae, 1, batch=1, latent=(32, 32) if count < 16 else (12, 12)).to(dtype)
+    free, least = vae.estimate_memory("decode", z.shape), smallest(vae, "decode", z.shape)
+    for budget in (max(free, least), (free + least) // 2 + 1, least):
+        assert working_memory(vae, "decode", z, max_memory=max(budget, least)) <= max(budget, least)
+
+
+@every_causal
+@both_ways
+def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
+    vae = small(kind)
+    short, long = (
+        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in (7, 71)
+    )
+    assert long <= 1.05 * short
+
+
+@pytest.mark.parametrize("name", [rows.FLUX, rows.QWEN, rows.WAN21, rows.COG, rows.DC])
+@both_ways
+def test_the_default_plan_needs_less_than_diffusers(name, direction):
+    row = rows.Row("memory", name, direction, (9, 256, 256) if name in (rows.WAN21, rows.COG) else (512, 512), 1)
+    vae = contenders.ours(row, "meta", torch.float32)
+    x, theirs = contenders.input_of(vae, row), contenders.call(contenders.theirs(vae), direction)
+    assert memory.counted(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
+
+
+@every_causal
+def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
+    vae = small(kind)
+    z = latents(vae, 7, batch=1, latent=(16, 16))
+    whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
+    for run in (
+        lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, max_memory=budget)[0]],
+        lambda budget: list(vae.decode_stream(z, max_memory=budget)),
+    ):
+        with pytest.raises(vaezoo.BudgetError) as error:
+            run(1)
+        peak, parts = peak_memory(lambda: run(error.value.minimum))  # noqa: B023
+        close(torch.cat(parts, 2), whole)
+        assert peak - sum(part.nbytes for part in parts if part is not head) <= error.value.minimum
+
+
+@every_family
+def test_gradients_survive_a_budget(kind):
+    vae = small(kind)
+    x, found = pixels(vae), []
+    for budget in (None, "8MiB"):
+        vae.zero_grad()
+        loss_of(*vae(x, max_memory=budget)).backward()
+        found.append(gradients(vae))
+    same_gradients(*found)
+
+
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
+@pytest.mark.parametrize(("wrap", "axes"), [("width", [-1]), ("height", [-2]), ("both", [-2, -1])])
+def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, axes, no_grad):
+    vae = small(kind)
+    x, z, f = pixels(vae), latents(vae), vae.spatial_factor
+
+    def roll(t, shift):
+        return t.roll([shift] * len(axes), axes)
+
+    y = vae.decode(z, wrap=wrap)
+    close(vae.decode(roll(z, 1), wrap=wrap), roll(y, f))
+    close(vae.encode(roll(x, f), wrap=wrap).mean, roll(vae.encode(x, wrap=wrap).mean, 1))
+    close(vae.decode(z, wrap=wrap, max_memory=smallest(vae, "decode", z.shape, wrap=wrap)), y)
+    assert (y - vae.decode(z)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("kind", ["kl", "dc"])
+@pytest.mark.parametrize("latent", [(4, 6), (2, 2)])
+def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
+    vae, circular = small(kind), small(kind)
+    for module in circular.decoder.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            module.padding_mode = "circular"
+    z = latents(vae, latent=latent)
+    ours, theirs = vae.decode(z, wrap="both"), circular.decode(z)
+    close(ours, theirs)
+    for y in (ours, theirs):
+        loss_of(y).backward()
+    same_gradients(gradients(vae), gradients(circular))
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "shape", "recording"),
+    [
+        ("flux1-vae", "decode", (8, 16, 128, 128), False),
+        ("flux1-vae", "decode", (8, 16, 128, 128), True),
+        ("flux1-vae", "decode", (1, 16, 384, 384), False),
+        ("cogvideox-5b-vae", "encode", (1, 3, 1, 2048, 2048), False),
+        ("cogvideox-5b-vae", "decode", (1, 16, 3, 135, 240), False),
+    ],
+)
+def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
+    vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
+    with torch.set_grad_enabled(recording), Operations() as seen:
+        y = call(vae, direction, x)
+    assert y.shape == (vae.latent_shape if direction == "encode" else vae.pixel_shape)(shape)
+    assert seen.largest < 2**31
+
+
+def test_attention_never_builds_all_its_scores():
+    x = torch.empty(1, 8, 256, 256, device="meta")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), Operations() as seen:
+        assert _ops.softmax_attention(x, x, x).shape == x.shape
+    assert seen.largest <= attention.MAX_SCORES
+
+
+@every_family
+def test_a_pass_that_would_not_fit_in_free_memory_goes_lean_by_itself(kind, monkeypatch, no_grad):
+    vae = small(kind)
+    z = latents(vae, latent=(24, 24))
+    plain = vae.decode(z)
+    free = (smallest(vae, "decode", z.shape) + vae.estimate_memory("decode", z.shape)) // 2
+    assert working_memory(vae, "decode", z) > free * route.HEADROOM
+    monkeypatch.setattr(devices, "free_memory", lambda device: free)
+    assert working_memory(vae, "decode", z) <= free
+    close(vae.decode(z), plain)
+
+
+@every_family
+def test_the_output_goes_to_the_device_asked_for(kind):
+    vae = small(kind)
+    for recording in (False, True):
+        with torch.set_grad_enabled(recording):
+            assert vae.decode(latents(vae), output_device="meta").is_meta
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1GiB", 2**30), ("1.5 gb", 15 * 10**8), ("512MiB", 2**29), ("99", 99), (7e3, 7000)]
+)
+def test_budgets_are_bytes_or_text(text, size):
+    assert budgets.parse_bytes(text) == size
+
+
+@pytest.mark.parametrize("options", [{"max_memory": "lots"}, {"max_memory": -1}, {"max_memory": True}, {"wrap": "x"}])
+def test_a_wrong_option_is_named(options):
+    vae = small("kl")
+    with pytest.raises(vaezoo.UsageError, match=next(iter(options))):
+        vae.decode(latents(vae), **options)

@@ -1,0 +1,333 @@
+"""The swap-in classes beside diffusers' own."""
+
+import copy
+import inspect
+import json
+import pickle
+
+import diffusers
+import pytest
+import torch
+from accelerate import cpu_offload
+from accelerate.utils import convert_to_fp32
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from torch.utils import _pytree
+
+import vaezoo
+import vaezoo.diffusers as ours
+from tests.spies import Graphs
+from tests.zoo import (
+    close,
+    every_family,
+    every_model,
+    fewest_stages,
+    gradients,
+    latents,
+    loss_of,
+    noise,
+    oracle,
+    pixels,
+    same_gradients,
+    small,
+    smallest,
+)
+
+NAMES = [name for name in ours.__all__ if name != "swap"]
+
+
+def pair(kind, **overrides):
+    theirs = oracle(small(kind, **overrides))
+    mine = getattr(ours, type(theirs).__name__).from_config(theirs.config).eval()
+    mine.load_state_dict(theirs.state_dict())
+    return mine, theirs
+
+
+def encoded(vae, x):
+    result = vae.encode(x)
+    return result.latent_dist.parameters if hasattr(result, "latent_dist") else result.latent
+
+
+def public(config):
+    return json.loads(json.dumps({key: value for key, value in config.items() if not key.startswith("_")}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_signatures_defaults_and_attributes_are_diffusers(name):
+    kinds = getattr(ours, name), getattr(diffusers, name)
+    assert not issubclass(*kinds)
+    for method in ("__init__", "encode", "decode", "forward", "tiled_encode", "tiled_decode", "enable_tiling"):
+        mine, theirs = (
+            [(p.name, p.default) for p in inspect.signature(getattr(k, method)).parameters.values()] for k in kinds
+        )
+        assert mine == theirs
+    with torch.device("meta"):
+        mine, theirs = (kind() for kind in kinds)
+    assert public(mine.config) == public(theirs.config)
+    assert {k: v.shape for k, v in mine.state_dict().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
+    for key, value in vars(theirs).items():
+        assert key.startswith("_") or getattr(mine, key) == value
+
+
+@every_model
+def test_results_are_diffusers_even_on_sizes_that_it_truncates(kind, no_grad):
+    mine, theirs = pair(kind)
+    x, z = pixels(mine), latents(mine)
+    for call, argument in (("encode", x), ("decode", z), ("forward", x)):
+        a, b = (getattr(vae, call)(argument) for vae in (mine, theirs))
+        assert isinstance(a, type(b))
+        assert (list(a), len(a.to_tuple())) == (list(b), 1)
+        (only,) = getattr(mine, call)(argument, return_dict=False)
+        close(
+            getattr(only, "mean", None) if hasattr(only, "logvar") else only,
+            b[0].mean if hasattr(b[0], "logvar") else b[0],
+        )
+    if not kind.startswith("dc"):
+        close(
+            *(
+                vae(x, sample_posterior=True, generator=torch.Generator().manual_seed(1)).sample
+                for vae in (mine, theirs)
+            )
+        )
+    if kind in ("kl", "flux2", "wan", "qwen", "cogvideox"):
+        x = noise(1, 3, *[13] * mine.causal, 19, 22)
+        close(mine(x).sample, theirs(x).sample)
+
+
+def test_dropped_frames_get_a_warning(no_grad):
+    mine, theirs = pair("wan")
+    with pytest.warns(UserWarning, match="first 5 of 8 frames"):
+        close(encoded(mine, pixels(mine, 8)), encoded(theirs, pixels(mine, 8)))
+
+
+def test_cogvideox_chunk_lengths_can_be_assigned(no_grad):
+    mine, theirs = pair("cogvideox")
+    for vae in (mine, theirs):
+        vae.num_latent_frames_batch_size, vae.num_sample_frames_batch_size = 3, 4
+    close(mine.decode(latents(mine, 7)).sample, theirs.decode(latents(mine, 7)).sample)
+    close(encoded(mine, pixels(mine)), encoded(theirs, pixels(mine)))
+
+
+@every_model
+def test_folders_and_single_files_move_between_the_libraries(kind, tmp_path):
+    mine, theirs = pair(kind)
+    mine.save_pretrained(tmp_path / "ours", max_shard_size="20KB")
+    theirs.save_pretrained(tmp_path / "theirs")
+    vaezoo.save(mine, tmp_path / "one.safetensors")
+    for loaded in (
+        type(theirs).from_pretrained(tmp_path / "ours"),
+        type(mine).from_pretrained(tmp_path / "theirs"),
+        type(mine).from_single_file(tmp_path / "one.safetensors"),
+        type(mine).from_single_file(theirs.state_dict(), config=tmp_path / "theirs"),
+        pickle.loads(pickle.dumps(mine)),
+    ):
+        assert public(loaded.config) == public(theirs.config)
+        torch.testing.assert_close(loaded.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+        assert not loaded.training
+
+
+def test_old_attention_names_load(tmp_path):
+    mine, theirs = pair("kl")
+    theirs.save_pretrained(tmp_path)
+    file = tmp_path / "diffusion_pytorch_model.safetensors"
+    old = {k.replace("to_q", "query").replace("to_out.0", "proj_attn"): v.clone() for k, v in load_file(file).items()}
+    save_file(old, file, {"format": "pt"})
+    torch.testing.assert_close(ours.AutoencoderKL.from_pretrained(tmp_path).state_dict(), mine.state_dict())
+
+
+def test_a_lone_file_says_what_it_assumes():
+    state = small("kl", block_out_channels=(32, 32), norm_num_groups=32).state_dict()
+    with pytest.warns(UserWarning, match="sd15-vae are assumed.*sdxl-vae"):
+        assert ours.AutoencoderKL.from_single_file(state).config.scaling_factor == 0.18215
+    vae = ours.AutoencoderKL.from_single_file(state, like="sdxl-vae", torch_dtype=torch.bfloat16)
+    assert (vae.config.scaling_factor, vae.dtype) == (0.13025, torch.bfloat16)
+    assert ours.AutoencoderKLQwenImage.from_single_file(small("wan").state_dict()).config.latents_std[0] == 2.8184
+    with pytest.raises(vaezoo.CheckpointError, match="fits no AutoencoderKLWan"):
+        ours.AutoencoderKLWan.from_single_file(state, like="sdxl-vae")
+
+
+def set_tiles(vae, size, stride):
+    if hasattr(vae, "tile_sample_min_size"):
+        vae.enable_tiling()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = size, size // 4
+        vae.tile_overlap_factor = max(0, 1 - stride / size)
+    elif hasattr(vae, "tile_overlap_factor_height"):
+        vae.enable_tiling(size, 2 * size, max(0, 1 - stride / size), 0.25)
+    else:
+        vae.enable_tiling(size, 2 * size, stride, 2 * stride)
+
+
+@every_model
+def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
+    mine, theirs = pair(kind)
+    x, z = pixels(mine, 5, latent=(7, 10)), latents(mine, 2, latent=(7, 10))
+    plain = mine.decode(z).sample
+    for vae in (mine, theirs):
+        set_tiles(vae, 4 * mine.spatial_factor, 3 * mine.spatial_factor)
+        vae.enable_slicing()
+    close(encoded(mine, x), encoded(theirs, x))
+    expected = theirs.decode(z).sample
+    close(mine.decode(z).sample, expected.clamp(-1, 1) if kind == "qwen" else expected)
+    close(mine.tiled_decode(z).sample, mine.decode(z).sample)
+    assert not torch.allclose(expected, plain, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["kl", "qwen", "wan22", "cogvideox", "dc"])
+@given(size=st.integers(2, 40), stride=st.integers(9, 50), height=st.integers(1, 7), spare=st.integers(0, 3))
+def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, height, spare, no_grad):
+    mine = pair(kind)[0]
+    list(mine.decoder.parameters())[-2].mul_(20)
+    spare *= kind not in ("wan22", "dc")
+    x = noise(1, 3, *[1] * mine.causal, height * mine.spatial_factor + spare, 2 * mine.spatial_factor + spare)
+    moments = encoded(mine, x)
+    z = moments[:, : mine.latent_channels]
+    y = mine.decode(z).sample
+    set_tiles(mine, size, stride)
+    assert encoded(mine, x).shape == moments.shape
+    tiled = mine.decode(z).sample
+    assert tiled.shape == y.shape
+    assert not mine.arch.clamps or tiled.abs().max() <= 1
+
+
+def test_a_list_as_sample_size_tiles(no_grad):
+    mine = pair("kl", sample_size=(16, 16))[0]
+    mine.enable_tiling()
+    assert mine(pixels(mine, latent=(7, 5))).sample.shape == (2, 3, 28, 20)
+
+
+@every_family
+def test_forward_carries_the_posterior_through_wrappers(kind):
+    mine = pair(kind)[0]
+    x = pixels(mine)
+    result, expected = mine(x), mine.encode(x)[0]
+    leaves, spec = _pytree.tree_flatten(result)
+    for survivor in (result, convert_to_fp32(result), _pytree.tree_unflatten(leaves, spec), copy.copy(result)):
+        (sample,) = survivor.values()
+        assert sample is survivor[0] is survivor["sample"] is survivor.sample
+        close(survivor.posterior.mode(), expected if kind == "dc" else expected.mode())
+        assert survivor.posterior.kl().requires_grad
+
+
+@every_model
+def test_checkpointing_works_over_any_number_of_frames(kind):
+    mine, theirs = (vae.train() for vae in pair(kind))
+    mine.enable_gradient_checkpointing()
+    assert mine.is_gradient_checkpointing
+    for vae in (mine, theirs):
+        loss_of(vae(pixels(mine, latent=(2, 3))).sample).backward()
+    same_gradients(gradients(mine), gradients(theirs))
+
+
+@every_family
+def test_every_call_compiles_as_one_graph(kind, no_grad):
+    torch.compiler.reset()
+    mine = pair(kind, **fewest_stages(kind))[0]
+    x, z, graphs = pixels(mine, 1), latents(mine, 1), Graphs()
+    close(torch.compile(mine, fullgraph=True, backend=graphs)(x).posterior.mode(), mine(x).posterior.mode())
+    close(torch.compile(mine.decode, fullgraph=True, backend=graphs)(z).sample, mine.decode(z).sample)
+    mine.compile(fullgraph=True, backend=graphs)
+    encoded(mine, x)
+    assert len(graphs.sizes) == 3
+
+
+@every_family
+def test_one_switch_bounds_the_memory(kind, no_grad):
+    mine, theirs = pair(kind)
+    z = latents(mine)
+    mine.set_max_memory(smallest(mine, "decode", z.shape))
+    close(mine.decode(z).sample, theirs.decode(z).sample)
+    mine.set_max_memory(1)
+    with pytest.raises(vaezoo.BudgetError):
+        mine.decode(z)
+
+
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc", "dc-bn"])
+@pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
+def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
+    mine, theirs = pair(kind)
+    cpu = torch.device("cpu")
+    if how == "sequential":
+        cpu_offload(mine, cpu)
+        assert next(mine.parameters()).is_meta
+    elif how == "device_map":
+        mine.save_pretrained(tmp_path)
+        # diffusers' loader leaves buffers that are placed on disk unfilled, in its own classes too.
+        places = {
+            name: "disk" if name == ("encoder" if kind == "dc-bn" else "decoder") else "cpu"
+            for name, _ in mine.named_children()
+        }
+        mine = type(mine).from_pretrained(
+            tmp_path,
+            device_map=places,
+            offload_folder=tmp_path / "offload",
+        )
+    elif how == "casting":
+        for vae in (mine, theirs):
+            vae.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+        assert {k: v.dtype for k, v in mine.state_dict().items()} == {
+            k: v.dtype for k, v in theirs.state_dict().items()
+        }
+    else:
+        blocks = {"num_blocks_per_group": 1} if how == "block_level" else {}
+        mine.enable_group_offload(cpu, offload_type=how, offload_to_disk_path=str(tmp_path), **blocks)
+    x, z = pixels(mine), latents(mine)
+    for _ in range(2):
+        close(encoded(mine, x), encoded(theirs, x))
+        close(mine.decode(z).sample, theirs.decode(z).sample)
+
+
+def test_model_offload_hooks_fire(no_grad):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    fired, mine = [], pair("wan")[0]
+    hook = ModelHook()
+    hook.pre_forward = lambda module: fired.append(module)
+    add_hook_to_module(mine, hook)
+    mine.decode(mine.encode(pixels(mine)).latent_dist.mode())
+    assert fired == [mine, mine]
+
+
+def test_a_decoder_cast_in_part_changes_dtype_inside(no_grad):
+    mine, theirs = pair("kl")
+    for part in (mine.post_quant_conv, mine.decoder.conv_in, mine.decoder.mid_block):
+        part.half()
+    for recording in (False, True):
+        with torch.set_grad_enabled(recording):
+            close(mine.decode(latents(mine).half()).sample, theirs.decode(latents(mine)).sample, 0.01)
+
+
+def test_peft_adapters_load_and_fuse(no_grad):
+    from peft import LoraConfig
+
+    mine, theirs = pair("kl")
+    for vae in (mine, theirs):
+        vae.add_adapter(LoraConfig(r=2, target_modules=["conv1", "conv", "to_q", "to_out.0"], init_lora_weights=False))
+    mine.load_state_dict(theirs.state_dict())
+    x = pixels(mine)
+    close(mine(x).sample, theirs(x).sample)
+    mine.fuse_lora()
+    mine.unload_lora()
+    close(mine(x).sample, theirs(x).sample)
+
+
+def test_attention_processors_are_equivalent_or_refused():
+    mine, theirs = pair("kl")
+    assert mine.attn_processors.keys() == theirs.attn_processors.keys()
+    mine.set_default_attn_processor()
+    mine.fuse_qkv_projections()
+    mine.unfuse_qkv_projections()
+    assert {type(p).__name__ for p in mine.attn_processors.values()} == {"AttnProcessor"}
+    with pytest.raises(vaezoo.UsageError, match="Custom"):
+        mine.set_attn_processor(type("Custom", (diffusers.models.attention_processor.AttnProcessor,), {})())
+
+
+def test_direct_calls_with_a_cache(no_grad):
+    mine, theirs = pair("cogvideox")
+    z, caches = latents(mine), [None, None]
+    for chunk in z.split([3, 2], 2):
+        (a, caches[0]), (b, caches[1]) = (vae.decoder(chunk, conv_cache=c) for vae, c in zip((mine, theirs), caches))
+        close(a, b)
+    wan = pair("wan")[0]
+    with pytest.raises(vaezoo.UsageError, match="decode_step"):
+        wan.decoder(latents(wan), feat_cache=[None], feat_idx=[0])

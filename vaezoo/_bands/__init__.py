@@ -1,0 +1,1 @@
+"""Exact passes in bands of rows: record a network as a graph (`graph`), then run it (`schedule`). It knows no layer."""

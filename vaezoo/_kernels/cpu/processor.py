@@ -1,0 +1,44 @@
+"""Every choice between kernels that depends on the processor."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Processor(NamedTuple):
+    winograd: bool
+    """Winograd's kernel has been measured to win, which is on x86 only."""
+    slow_products: bool
+    """oneDNN's convolutions beat MKL's matrix products. MKL uses AVX-512 on Intel's processors only, oneDNN on all."""
+    native: frozenset[torch.dtype]
+    """The half-precision dtypes that it has instructions for. torch emulates the others many times slower than float32."""
+
+
+def described_by(features: Mapping[str, Any]) -> Processor:
+    """`features` are those of `torch.cpu.get_capabilities`."""
+
+    def has(*names: str) -> bool:
+        return any(features.get(name) for name in names)
+
+    instructions = {
+        torch.bfloat16: has("avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"),
+        torch.float16: has("avx512_fp16", "amx_fp16", "avx_ne_convert", "fp16_arith"),
+    }
+    return Processor(
+        winograd=has("sse2"),
+        slow_products=has("avx512_f") and has("sse4a"),  # SSE4a marks AMD's.
+        native=frozenset(dtype for dtype in instructions if instructions[dtype]),
+    )
+
+
+@functools.cache
+def this_processor() -> Processor:
+    found = described_by(torch.cpu.get_capabilities())
+    return found if torch.backends.mkldnn.is_available() else found._replace(slow_products=False, native=frozenset())
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which products of `dtype` are fastest."""
+    return dtype if dtype.itemsize >= 4 or dtype in this_processor().native else torch.float32

@@ -1,0 +1,78 @@
+"""The convolution of whole tensors, forward and backward, a strip at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.grad import conv2d_weight, conv3d_weight
+
+from ...convolution import ConvBand, ConvKernel, Pad
+from ...tensors import to_channels_last
+from ...torch.padding import doubled, zero_padded
+from .kernel import convolve_in_strips, strips, transformed
+from .tiles import TILE, framed, into_tiles, matrices, runs
+
+
+def _tiles(x: Tensor, pad: Pad, name: str, margin: int) -> Tensor:
+    pixels = framed([x], pad, TILE, margin)
+    table = into_tiles(pixels.shape, name, False, TILE + margin, TILE)
+    return table(pixels.flatten(0, 2)).view(-1, (TILE + 2) ** 2, pixels.shape[3])
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Pad) -> Tensor:
+    taps = weight.shape[2] if weight.ndim == 5 else 1
+    transform = matrices(False).kernel.to(x.device)
+    totals = x.new_zeros(taps, len(transform), *weight.shape[:2])
+    for rows, strip, margins in strips(x, pad, max(weight.shape[:2])):
+        for clip, clip_grad in zip(runs(strip, taps), runs(grad[..., rows, :], taps)):
+            tiles = _tiles(clip, margins, "data", 2)
+            grads = _tiles(clip_grad, (0, 0, 0, 0), "gradient", 0)
+            for tap, total in enumerate(totals):
+                first = tap * len(tiles) // len(clip)
+                total.baddbmm_(grads.permute(1, 2, 0), tiles[first : first + len(grads)].transpose(0, 1))
+    return (totals.flatten(2).mT @ transform).transpose(0, 1).reshape(weight.shape)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, pad: Pad) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.pad = pad
+        return convolve_in_strips(x, transformed(weight, False), bias, pad, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        x, weight = ctx.saved_tensors
+        for_input = for_weight = for_bias = None
+        with torch.autocast("cpu", enabled=False):
+            if ctx.needs_input_grad[0]:
+                left, right, top, bottom = (2 - n for n in ctx.pad)
+                flipped = weight.flip(list(range(2, weight.ndim))).transpose(0, 1)
+                history = weight.shape[2] - 1 if weight.ndim == 5 else 0
+                spread = F.pad(to_channels_last(grad), (0, 0, 0, 0, history, history)) if history else grad
+                for_input = _Convolution.apply(spread, flipped, None, (left, right, top, bottom))
+            if ctx.needs_input_grad[1] and torch.is_grad_enabled():  # A gradient of the gradient is wanted.
+                rule: Any = conv2d_weight if x.ndim == 4 else conv3d_weight
+                shape = weight.shape if weight.ndim == x.ndim else weight.unsqueeze(2).shape
+                for_weight = rule(zero_padded(x, ctx.pad), shape, grad).reshape(weight.shape)
+            elif ctx.needs_input_grad[1]:
+                for_weight = _weight_gradient(x, grad, weight, ctx.pad)
+            if ctx.needs_input_grad[2]:
+                for_bias = grad.sum([0, *range(2, grad.ndim)])
+        return for_input, for_weight, for_bias, None
+
+
+class WinogradWithGradients(ConvKernel):
+    def convolve(
+        self, pieces: Sequence[Tensor], prepared: Tensor, bias: Tensor | None, pad: Pad, tables: Any
+    ) -> Tensor:
+        x = pieces[0]
+        if self.spec.upsample:  # A side that is not padded has a halo, and of a doubled halo one line is needed.
+            left, right, top, bottom = (1 - n for n in pad)
+            x = doubled(x)[..., top : -bottom or None, left : -right or None]
+        return _Convolution.apply(x, prepared, bias, pad)
+
+    def convolve_workspace(self, band: ConvBand, read: int, written: int) -> float:
+        return 4 * (self.weight_bytes + read + written)

@@ -1,0 +1,110 @@
+"""Which backend runs: the one that the user named, or else the best for the device."""
+
+import contextlib
+import contextvars
+import functools
+import importlib
+import os
+from collections.abc import Hashable, Iterator
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+
+from .._errors import UsageError, missing_extra
+from .cpu import CPU, processor
+from .interface import Backend
+from .tensors import autocast_dtype
+from .torch import FOR_COMPILERS, TORCH
+
+NAMES = ("torch", "cpu", "triton")
+_named = contextvars.ContextVar[str | None]("vaezoo.backend", default=None)
+
+
+class Selection(NamedTuple):
+    backend: Backend
+    caveat: str = ""
+    """Why this is not the backend that was named, or the usual one for the device."""
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Use the kernels of one backend in this thread: `with vaezoo.backend("torch"): ...`.
+
+    By default, CUDA and ROCm devices get "triton" if Triton is installed, the CPU gets "cpu", and every other device
+    gets "torch". The environment variable `VAEZOO_BACKEND` changes that default. On the meta device all three work.
+
+    Args:
+        name: "torch" for the plain formulas, "cpu" or "triton".
+    """
+    return named(_checked(name, "The backend"))
+
+
+@contextlib.contextmanager
+def named(name: str | None) -> Iterator[None]:
+    """As `backend`, and None is the default."""
+    token = _named.set(name)
+    try:
+        yield
+    finally:
+        _named.reset(token)
+
+
+def current_name() -> str | None:
+    """The backend that the user has named for this thread, if any."""
+    return _named.get() or _checked(os.environ.get("VAEZOO_BACKEND") or None, "VAEZOO_BACKEND", optional=True)
+
+
+def _checked(name: str | None, what: str, optional: bool = False) -> str | None:
+    if name not in NAMES and not (optional and name is None):
+        raise UsageError(f"{what} must be one of {', '.join(NAMES)}, not {name!r}.")
+    return name
+
+
+def select(device: torch.device, dtype: torch.dtype) -> Selection:
+    if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
+        return Selection(TORCH)
+    if torch.compiler.is_compiling():
+        return Selection(FOR_COMPILERS)
+    name = current_name()
+    if name == "triton" or (name is None and device.type == "cuda"):
+        return _triton_or_torch(device, dtype, was_named=name is not None)
+    if name == "cpu" and device.type not in ("cpu", "meta"):
+        raise UsageError(f"The backend 'cpu' cannot run on the device {device}.")
+    return Selection(CPU if name == "cpu" or (name is None and device.type == "cpu") else TORCH)
+
+
+def environment(device: torch.device) -> Hashable:
+    """Changes with anything outside a model that changes which kernels run on `device`, or how much they allocate."""
+    return processor.this_processor(), torch.get_num_threads(), autocast_dtype(device)
+
+
+def available(device: torch.device) -> list[str]:
+    """The backends that can be named on `device`."""
+    triton = _triton_package()
+    return ["torch", *["cpu"] * (device.type == "cpu"), *["triton"] * bool(triton and triton.runs_on(device))]
+
+
+def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) -> Selection:
+    triton = _triton_package()
+    if triton is None:
+        if was_named:
+            raise missing_extra("triton", "triton")
+        return Selection(TORCH, "Triton is not installed")
+    if not triton.runs_on(device):
+        raise UsageError(
+            f"The backend 'triton' cannot run on the device {device}. It needs a CUDA or ROCm device, or "
+            "TRITON_INTERPRET=1 set before Triton is imported."
+        )
+    if dtype == torch.float64:
+        return Selection(TORCH, "the Triton kernels do not compute in float64")
+    failure = triton.failure_on(device)
+    return Selection(TORCH, failure) if failure else Selection(triton.TRITON)
+
+
+@functools.cache
+def _triton_package() -> ModuleType | None:
+    try:
+        importlib.import_module("triton.language")
+    except ImportError:
+        return None
+    return importlib.import_module(".triton", __package__)

@@ -1,0 +1,90 @@
+"""Helpers for tensors with the axes (B, C, H, W) or (B, C, T, H, W), which every backend uses."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums over values of `dtype` are taken."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))
+
+
+def to_frames(x: Tensor) -> Tensor:
+    """(b, c, t, h, w) as (b·t, c, h, w). Images pass unchanged."""
+    return x if x.ndim == 4 else x.transpose(1, 2).flatten(0, 1)
+
+
+def from_frames(y: Tensor, like: Tensor) -> Tensor:
+    """Undo `to_frames` for a result computed from the clips `like`."""
+    return y if like.ndim == 4 else y.unflatten(0, (like.shape[0], -1)).transpose(1, 2)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    """`x` without gaps, and with the channels innermost."""
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def empty_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype, device=device).movedim(-1, 1)
+
+
+def join(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, channels-last if the last part is. torch would fall back to its default layout for mixed parts."""
+    if len(parts) == 1:
+        return parts[0]
+    if not is_channels_last(parts[-1]):
+        return torch.cat(list(parts), dim)
+    dim %= parts[0].ndim
+    return torch.cat([part.movedim(1, -1) for part in parts], -1 if dim == 1 else max(dim - 1, 0)).movedim(-1, 1)
+
+
+def per_channel(values: Tensor, like: Tensor) -> Tensor:
+    """(C,) or (B, C) values, shaped to broadcast against `like`."""
+    return values.reshape(*values.shape, *(1,) * (like.ndim - 2))
+
+
+def written(result: Tensor, out: Tensor | None) -> Tensor:
+    """The result of a kernel, in `out` if its caller named a place for it."""
+    return result if out is None else out.copy_(result)
+
+
+def is_traced() -> bool:
+    """True while a compiler or an exporter records the operations instead of only running them."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def is_eager(x: Tensor) -> bool:
+    """True if operations on `x` simply run: no tracer, tensor subclass or `torch.func` transform is involved."""
+    return not is_traced() and type(x) in (Tensor, nn.Parameter) and torch.func.debug_unwrap(x) is x
+
+
+def may_overwrite(x: Tensor) -> bool:
+    """True if `x`, which the caller has just made, may be changed in place."""
+    return not torch.is_grad_enabled() and is_eager(x)
+
+
+def needs_grad(*values: object) -> bool:
+    """True if autograd would record an operation on any of `values`."""
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast computes in on `device`, or None if it is off."""
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+def without_autocast(device: torch.device) -> Any:
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()

@@ -1,0 +1,87 @@
+"""Calls a module as it is, because it is not provably ordinary."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .._bands.graph import LazyMap, all_at_once, rowwise
+from .._kernels.tensors import is_traced
+from .maps import FeatureMap, computed, graph_of, like
+from .ordinary import HOOKED, SUBCLASSED_WEIGHTS, LayerError, why_called
+
+Invoke = Callable[[Tensor], Tensor]
+
+suspended_autograd = contextvars.ContextVar("vaezoo.suspended_autograd", default=False)
+"""True while a pass runs with autograd off only because neither its input nor its weights need gradients."""
+
+
+class NeedsGradients(Exception):
+    """A called module brought in a tensor that needs gradients, so the pass has to start again with autograd on."""
+
+
+def invoke(module: nn.Module, *inputs: Any, **keywords: Any) -> Any:
+    if is_traced() or not suspended_autograd.get():
+        return module(*inputs, **keywords)
+    with torch.enable_grad():
+        result = module(*inputs, **keywords)
+    if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(result)):
+        raise NeedsGradients
+    return result
+
+
+def may_split(layer: nn.Module, x: FeatureMap) -> bool:
+    """True if `layer`, which treats all rows alike, is to be called on each band of `x` by itself."""
+    graph = graph_of(x)
+    return graph is not None and graph.splits_hooked_layers and why_called(layer) in (HOOKED, SUBCLASSED_WEIGHTS)
+
+
+def invoke_on_band(layer: nn.Module, band: Tensor) -> Tensor:
+    """A hook that changes values may need all rows to do so, so on a band it may only watch."""
+    expected = type(layer).forward(layer, band.clone()) if why_called(layer) == HOOKED else None
+    result = invoke(layer, band)
+    if expected is not None and not torch.allclose(result, expected, rtol=0, atol=0, equal_nan=True):
+        raise LayerError(
+            layer,
+            "has a hook that changes its values, and max_memory has no room for its whole input. Raise max_memory.",
+        )
+    return result
+
+
+def call(
+    layer: nn.Module,
+    x: FeatureMap,
+    *,
+    around: Callable[[Invoke, Tensor], Tensor] = lambda invoke, x: invoke(x),
+    shape: Sequence[int] | None = None,
+    dtype: torch.dtype | None = None,
+    local: bool = False,
+) -> FeatureMap:
+    """`around(layer, x)`, once and on all of `x`.
+
+    Args:
+        shape: That of the result, if it is not that of `x`. Only the banded route relies on it.
+        local: The stock layer treats every row by itself.
+    """
+    source, expected, dtype = computed(x), tuple(shape or x.shape), dtype or x.dtype
+
+    def whole(rows: Tensor) -> Tensor:
+        # Other people's code may use `view`, and torch's channels-last group norm loses precision far from zero.
+        return around(lambda given: invoke(layer, given if is_traced() else given.contiguous()), rows)
+
+    def as_expected(rows: Tensor) -> Tensor:
+        result = whole(rows)
+        if not isinstance(result, Tensor) or result.shape != expected:
+            found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise LayerError(layer, f"gave {found} where its own sizes give {expected}. Put a new layer in its place.")
+        return result.to(dtype)
+
+    if not isinstance(source, LazyMap):
+        return like(x, whole(source))
+    if not source.graph.banded or (local and may_split(layer, x)):
+        split = lambda band: around(lambda given: invoke_on_band(layer, given), band).to(dtype).clone()  # noqa: E731
+        return like(x, rowwise(split, source, shape=expected, dtype=dtype, copies=4 * max(1, 4 // dtype.itemsize)))
+    return like(x, all_at_once(as_expected, source, expected, dtype))

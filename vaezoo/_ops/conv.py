@@ -1,0 +1,113 @@
+"""Convolutions."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._bands.graph import LazyMap
+from .._kernels.convolution import NO_PAD, ConvKernel, Pad
+from .._kernels.torch.padding import History, fill_border, padded
+from . import packing, weights
+from .cells import Cell, unfold
+from .conv_bands import record
+from .conv_call import ConvCall, has_known_geometry
+from .conv_called import call_as_is
+from .linear import is_readable
+from .maps import FeatureMap, cast, computed, graph_of, is_dry
+from .offloading import is_offloaded
+from .ordinary import adapters_of, base_of, is_ordinary
+from .pending import Pending
+
+
+def conv(
+    layer: nn.Module | None,
+    x: FeatureMap,
+    *,
+    pad: tuple[int, int] = (0, 0),
+    mode: str = "zeros",
+    upsample: bool = False,
+    lone_frame: History | None = None,
+) -> FeatureMap:
+    """`layer(x)`. No layer is the identity, and a 2-D layer acts on each frame of a clip.
+
+    Args:
+        pad: Lines to add before and after on both image axes, beside the layer's own padding.
+        mode: What they hold, as `padding_mode` in torch's layers.
+        upsample: Repeat every pixel 2×2 first.
+        lone_frame: `x` is one frame with this history, so a 2-D kernel does. Only if `stands_in_for(layer, x)`.
+    """
+    if layer is None or (pad == (0, 0) and not upsample and is_ordinary(layer, nn.Identity)):
+        return x
+    base, extra = base_of(layer), (*pad, *pad)
+    if upsample and has_known_geometry(base) and not _merges_upsampling(base, pad):
+        x, upsample = unfold(x, Cell(space=2), x.shape[1]), False
+    call = _geometry(base, extra, mode, upsample, lone_frame)
+    if call is not None:
+        call = call.wrapped(graph_of(x))
+        call.check(tuple(x.shape))
+    if call is None or not stands_in_for(layer, x):
+        return call_as_is(layer, x, call, extra, mode, upsample, weights.compute_dtype(layer, x.dtype, x.device))
+    if layer is base:
+        return _convolve(call, x)
+    if packing.packs(base):  # PEFT merges through `.data`, which would leave packed weights stale.
+        packing.set_packing([base], True)
+    y = _convolve(call._replace(packable=False), x)
+    for down, up, scale in adapters_of(layer) or ():
+        narrow: Any = _geometry(down, extra, mode, upsample, lone_frame)
+        small = _convolve(narrow.wrapped(graph_of(x))._replace(packable=False), x)
+        y = y + cast(_convolve(ConvCall(up, NO_PAD, ("zeros", "zeros"), False, None, scale, False), small), y.dtype)
+    return y
+
+
+def stands_in_for(layer: nn.Module, x: FeatureMap) -> bool:
+    """True if our kernels compute `layer`, with its LoRA if it has one, instead of calling it."""
+    base, adapters = base_of(layer), adapters_of(layer)
+    if layer is not base and (adapters is None or layer.base_layer is not base):
+        return False
+    parts: list[Any] = [base, *(part for adapter in adapters or () for part in adapter[:2])]
+    return all(is_readable(part, x, nn.Conv2d, nn.Conv3d) and has_known_geometry(part) for part in parts)
+
+
+def _merges_upsampling(layer: Any, pad: tuple[int, int]) -> bool:
+    keeps_size = layer.weight.shape[-1] == 3 and pad[0] == pad[1] and pad[0] + layer.padding[-1] == 1
+    return keeps_size and layer.groups == 1 and max(layer.stride) == 1
+
+
+def _geometry(layer: Any, extra: Pad, mode: str, upsample: bool, lone_frame: History | None) -> ConvCall | None:
+    """None if the kernels cannot express the layer."""
+    if not has_known_geometry(layer):
+        return None
+    own = layer.padding[-1]
+    if own and any(extra) and (mode, layer.padding_mode) != ("zeros", "zeros"):
+        return None
+    mode = layer.padding_mode if own else mode
+    # The reflection of a doubled map repeats its outermost pixel, as the small map's replication does.
+    mode = "replicate" if upsample and mode == "reflect" else mode
+    pad: Any = tuple(own + lines for lines in extra)
+    return ConvCall(layer, pad, (mode, mode), upsample, lone_frame)
+
+
+def _convolve(call: ConvCall, x: FeatureMap) -> FeatureMap:
+    x = cast(x, weights.compute_dtype(call.layer, x.dtype, x.device))
+    kernel, lazy = call.kernel_for(x), graph_of(x) is not None
+    # A later pass adds the bias for free. That of an offloaded layer is not at hand yet while a graph is recorded.
+    defers_bias = isinstance(x, Pending) and not kernel.adds_bias_for_free and not (lazy and is_offloaded(call.layer))
+    if lazy:
+        source: LazyMap = computed(x)
+        y: Any = record(call, kernel, source, with_bias=not defers_bias)
+        bias = call.layer.bias if is_dry(x) or not defers_bias else call.bias_for(kernel, call.stored_weights()[1])
+    else:
+        weight, bias = call.stored_weights()
+        bias = call.bias_for(kernel, bias)
+        y = _on_tensor(call, kernel, x, weight, None if defers_bias else bias)
+    return Pending(x.backend, y, bias if defers_bias else None) if isinstance(x, Pending) else y
+
+
+def _on_tensor(call: ConvCall, kernel: ConvKernel, x: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
+    left, right, top, bottom = pad = call.pad
+    if not isinstance(x, Pending):
+        x, pad = padded(x, pad, call.modes)
+    elif any(pad) and (left != right or top != bottom or call.modes != ("zeros", "zeros")):
+        x, pad = x.computed_inside(pad), NO_PAD  # A convolution itself can only pad evenly, and with zeros.
+        fill_border(x, call.pad, call.modes)
+    return kernel([computed(x)], call.prepared(kernel, weight), bias, pad)

@@ -1,1 +1,0 @@
-"""Exact passes in bands of rows: record a network as a graph (`graph`), then run it (`schedule`)."""

@@ -1,0 +1,202 @@
+"""What a family provides, and how a call of it becomes a `Request`. The public calls are in `_autoencoder.py`."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._arch import Arch
+from .._cache import Cache
+from .._chunking import Direction, Timing
+from .._errors import UsageError
+from .._kernels.select import select
+from .._kernels.tensors import is_traced
+from .._latents import Statistics
+from .._ops import FeatureMap, mapped
+from .._ops.maps import computed, entering
+from .._ops.offloading import execution_device
+from .._ops.ordinary import base_of, why_called
+from .._ops.weights import compute_dtype
+from .._shapes import Shape
+from .compiling import CompiledSteps
+from .request import Options, Request
+
+HALVES: dict[Direction, tuple[str, str]] = {
+    "encode": ("encoder", "quant_conv"),
+    "decode": ("decoder", "post_quant_conv"),
+}
+
+
+class Network(nn.Module):
+    """An `encoder` and a `decoder`, either of which may be absent, and the steps that run them on one chunk."""
+
+    arch: Arch
+    encoder: Any
+    decoder: Any
+    quant_conv: Any
+    post_quant_conv: Any
+
+    def __init__(self, arch: Arch) -> None:
+        super().__init__()
+        self.arch = arch
+        self._candidates: tuple[str, ...] = ()
+        self._compiled_steps: CompiledSteps | None = None
+        self._checkpointing = self._offload_borders = False
+
+    def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+        """The encoder's raw output for one chunk, and the encoder's next cache. `keywords` are `Request.keywords`."""
+        raise NotImplementedError
+
+    def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+        raise NotImplementedError
+
+    def _first_entry(self, direction: Direction) -> tuple[str, int]:
+        """The first entry of a half's cache, and how many of the input's pixels one of its own stands for, on each axis."""
+        raise NotImplementedError
+
+    def _conditions(self, direction: Direction, x: Tensor, fixed: Cache, **given: Any) -> dict[str, Tensor]:
+        """The step's further inputs, from the call's `timestep` and `generator`, and the `fixed` ones of a stream."""
+        if given.get("timestep") is not None:
+            raise UsageError("This model's decoder takes no timestep.")
+        return {}
+
+    def _statistics(self) -> Statistics | None:
+        return self.arch.statistics()
+
+    def _timing(self) -> Timing:
+        return self.arch.timing
+
+    def _config(self) -> dict[str, Any]:
+        return self.arch.to_config()
+
+    def _channels(self, direction: Direction) -> tuple[int, int]:
+        """Of the input and of the raw output. Users replace the end layers, so those count before the config."""
+        (pixels, latents, output), patch = self.arch.channels, self.arch.stem_factor**2
+        first, last = self._end_layers(direction)
+        inputs, outputs = _weight_size(first, 1), _weight_size(last, 0)
+        if direction == "encode":
+            return inputs // patch or pixels, outputs or latents * (1 + self.arch.variational)
+        return inputs or latents, outputs // patch or output
+
+    def _end_layers(self, direction: Direction) -> tuple[nn.Module | None, nn.Module | None]:
+        """The first and the last layer of a pass, or the blocks that begin and end with them."""
+        half, quant = (getattr(self, name, None) for name in HALVES[direction])
+        first, last = getattr(half, "conv_in", None), getattr(half, "conv_out", None)
+        if quant is None or not _weight_size(quant, 0):
+            return first, last
+        return (first, quant) if direction == "encode" else (quant, last)
+
+    def _request(
+        self,
+        direction: Direction,
+        shape: Shape,
+        options: Options,
+        x: Tensor | None = None,
+        *,
+        clamp: bool = True,
+        size: Shape = (),
+        seen: int = 0,
+        ends: bool = True,
+        fixed: Mapping[str, Tensor] | None = None,
+        timing: Timing | None = None,
+        **given: Any,
+    ) -> Request:
+        """The pass over `x`, which has or is to be padded to `shape`. Without `x` it can only be explained.
+
+        Args:
+            size: What the output's last axes are cropped to.
+            seen: The frames that earlier steps of the stream took.
+        """
+        arch, (half, quant), timing = self.arch, HALVES[direction], timing or self._timing()
+        if getattr(self, half) is None:
+            raise UsageError(f"This model cannot {direction}: the {half} is absent from its checkpoint.")
+        modules = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
+        device, dtype = self._placement(direction, x)
+        clamp, stages = clamp and arch.clamps, arch.stage_widths(direction)
+        compiled = self._compiled_steps is not None and not is_traced()
+        frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1
+
+        def stock_model() -> Request:
+            with torch.device("meta"):
+                stock = arch.build().to(dtype)
+            request = stock._request(
+                direction, (shape[0], stock._channels(direction)[0], *shape[2:]), options, timing=timing
+            )
+            return dataclasses.replace(
+                request, device=device, selection=select(device, dtype), starts=not seen, ends=ends
+            )
+
+        return Request(
+            step=functools.partial(STEPS[direction], self, clamp),
+            compiled_step=functools.partial(self._compiled_steps[direction], self, clamp) if compiled else None,  # type: ignore[index]
+            modules=modules,
+            direction=direction,
+            timing=timing,
+            given_shape=shape if x is None else tuple(x.shape),
+            shape=shape,
+            output_frames=size[0] if len(size) == 3 else frames,
+            size=size,
+            factor=arch.spatial_factor,
+            values_per_pixel=arch.values_per_pixel(direction),
+            most_channels=max(stages),
+            dtype=dtype,
+            device=device,
+            selection=select(device, dtype),
+            stock_model=stock_model,
+            options=options,
+            conditions={} if x is None else self._conditions(direction, x, dict(fixed or {}), **given),
+            starts=not seen,
+            ends=ends,
+            checkpointing=self._checkpointing and len(shape) == 5,
+            offload=self._offload_borders,
+        )
+
+    def _output_shape(self, request: Request) -> Shape:
+        """That of a clip's raw output."""
+        sides = [n * (request.factor if request.direction == "decode" else 1) for n in request.latent_sides]
+        return request.shape[0], self._channels(request.direction)[1], request.output_frames, *sides
+
+    def _placement(self, direction: Direction, x: Tensor | None) -> tuple[torch.device, torch.dtype]:
+        """Where the first layer computes, and in what dtype."""
+        half = getattr(self, HALVES[direction][0])
+        entry = _convolutions(self._end_layers(direction)[0]) or _convolutions(half)
+        given = (torch.device("cpu"), torch.float32) if x is None else (x.device, x.dtype)
+        if not entry:
+            return given
+        layer, hooked = entry[0], [entry[0], half, self]
+        device = None if is_traced() else next(filter(None, map(execution_device, hooked)), None)
+        if device is None:  # Where an unknown hook may move the weights, only the input tells the device.
+            moves = x is not None and (why_called(layer) or "forward" in half.__dict__ or half._forward_pre_hooks)
+            device = given[0] if moves else layer.weight.device
+        dtype = given[1] if x is not None else getattr(self, "dtype", torch.float32)
+        return device, compute_dtype(layer, dtype if dtype.itemsize > 1 else torch.float32, device)
+
+
+def _convolutions(module: nn.Module | None) -> list[Any]:
+    """Those in `module`, without the adapters of a LoRA."""
+    if module is None or isinstance(base_of(module), nn.Conv2d | nn.Conv3d):
+        return [] if module is None else [base_of(module)]
+    return [layer for child in module.children() for layer in _convolutions(child)]
+
+
+def _weight_size(module: nn.Module | None, axis: int) -> int:
+    """The inputs (1) of the first convolution in `module`, or the outputs (0) of the last. 0 if there is none."""
+    if not (layers := _convolutions(module)):
+        return 0
+    return layers[0].weight.shape[1] * layers[0].groups if axis else layers[-1].weight.shape[0]
+
+
+def _encode_step(model: Network, clamp: bool, x: Any, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+    y, cache = model._encode_chunk(entering(x), cache, **keywords)
+    return computed(y), cache
+
+
+def _decode_step(model: Network, clamp: bool, z: Any, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+    y, cache = model._decode_chunk(entering(z), cache, **keywords)
+    return computed(mapped(lambda band: band.clamp(-1, 1), y) if clamp and y is not None else y), cache
+
+
+STEPS: dict[str, Any] = {"encode": _encode_step, "decode": _decode_step}
