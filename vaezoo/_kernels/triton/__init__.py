@@ -1,0 +1,37 @@
+"""The `triton` backend: everything between two convolutions in as few passes over memory as it allows.
+
+Each kernel's file holds the kernel, its operator, and the function that has the signature of the formula in `torch/`.
+No kernel uses atomics, so results are deterministic, and none has a picture's size as a compile-time constant.
+"""
+
+import dataclasses
+import functools
+
+from ..interface import Kernel, no_workspace
+from ..torch import TORCH
+from . import cells, convolution, finish, gate, group_moments, group_norm, pixel_norm
+from .launching import runs_on
+from .self_check import failure_on
+
+__all__ = ["TRITON", "failure_on", "runs_on"]
+
+TRITON = dataclasses.replace(
+    TORCH,
+    name="triton",
+    channels_last=True,
+    fuses=True,
+    convolution=convolution.choose,
+    finish=Kernel(finish.finish, no_workspace),
+    gate=Kernel(gate.gate, no_workspace),
+    pixel_norm=Kernel(pixel_norm.pixel_norm, no_workspace),
+    group_norm=Kernel(group_norm.group_norm, group_moments.moments_workspace),
+    moments=Kernel(group_moments.moments, group_moments.moments_workspace),
+    group_affine=Kernel(group_moments.group_affine, no_workspace),
+    scale_shift=Kernel(group_norm.scale_shift, no_workspace),
+    fold=Kernel(cells.fold, no_workspace),
+    unfold=Kernel(cells.unfold, no_workspace),
+    attention=Kernel(
+        functools.partial(TORCH.attention.run, fused_on_meta=True),
+        functools.partial(TORCH.attention.workspace, fused_on_meta=True),
+    ),
+)
