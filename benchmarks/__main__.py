@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import measure, memory, report, speed, traffic
+from . import measure, memory, report, speed, targets, traffic
 from .rows import rows
 
 RUNNERS = {
@@ -23,17 +23,17 @@ RUNNERS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--quick", action="store_true", help="small sizes and no compiling; the targets are not for these")
+    add("--quick", action="store_true", help="small sizes, and nothing that has to be compiled or exported")
     add("--rows", default="", metavar="REGEX", help="only the rows whose key matches, as in speed/qwen")
     add("--list", action="store_true", help="print the rows' keys")
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "bfloat16"], help="default: both, if the device has bfloat16")
     add("--repeats", type=int, default=3)
-    add("--tuned", nargs="*", choices=["channels-last", "compiled"], help="diffusers at its best (default: both)")
+    add("--contenders", nargs="*", choices=[*speed.OURS, *speed.OTHERS], help="beside diffusers and our default call")
     add("--json", type=Path, default=Path("runs/benchmark.json"), help="rows already there are kept or replaced")
     args = parser.parse_args()
-    if args.tuned is None:
-        args.tuned = ["channels-last", "compiled"][: 1 if args.quick else 2]
+    if args.contenders is None:
+        args.contenders = ["prepacked"] if args.quick else [*speed.OURS, *speed.OTHERS]
     chosen = [row for row in rows(args.device.type == "cuda", args.quick) if re.search(args.rows, row.key)]
     if not chosen or args.repeats < 1:
         parser.error("no row matches; see --list" if not chosen else "--repeats must be at least 1")
@@ -53,14 +53,15 @@ def main() -> None:
         limits[name] = max(limits.get(name, 0), measure.best_rate(args.device, dtype))
         for row in (row for row in chosen if name == "float32" or row.section in ("speed", "quick") or args.dtype):
             found = RUNNERS.get(row.section, speed.compare)(row, args, args.device, dtype)
-            target = (
-                row.target if name == "float32" or row.section != "speed" else 3 if args.device.type == "cuda" else 1
-            )
-            results["rows"][f"{row.key}/{name}"] = row._asdict() | {"dtype": name, "target": target} | found
+            result = results["rows"][f"{row.key}/{name}"] = row._asdict() | {"dtype": name} | found
             args.json.write_text(json.dumps(results, indent=1) + "\n")
-            print(f"{row.key}/{name}: {found['ratio']:.2f}", flush=True)
+            missed = "; ".join(targets.misses(result, limits[name], args.device.type == "cpu"))
+            print(
+                f"{row.key}/{name}: {found['ratio']:.2f}" + f" (short of its targets: {missed})" * bool(missed),
+                flush=True,
+            )
             gc.collect()
-    print(report.tables(results))
+    print("\n".join(report.tables(results).values()))
 
 
 main()

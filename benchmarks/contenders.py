@@ -21,6 +21,14 @@ def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Aut
     return vaezoo.create(row.model, device=device, dtype=dtype).train(row.task == "train")
 
 
+def twin(vae: vaezoo.Autoencoder) -> vaezoo.Autoencoder:
+    """Another model with the same weights."""
+    with torch.device("meta"):
+        model = vae.arch.build()
+    model.load_state_dict(vae.state_dict(), assign=True)
+    return model.train(vae.training)
+
+
 def theirs(vae: vaezoo.Autoencoder) -> Any:
     """diffusers' model, sharing the weights of ours."""
     return stock_twin(vae)

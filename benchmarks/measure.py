@@ -4,7 +4,10 @@ import functools
 import math
 import os
 import platform
+import re
 from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +28,18 @@ def executed_flops(fn: Callable[[], Any]) -> int:
     def accumulated(total: Any, first: Any, second: Any, *_: Any, **__: Any) -> int:
         return 2 * math.prod(first) * second[-1]
 
+    def convolution(x: Any, weight: Any, *_: Any, out_shape: Any, **__: Any) -> int:
+        return 2 * math.prod(out_shape) * math.prod(weight[1:])
+
     aten = torch.ops.aten
-    missing = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.baddbmm_: accumulated}
+    missing: dict[Any, Any] = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.baddbmm_: accumulated}
+    missing |= {aten.mkldnn_convolution: convolution, torch.ops.mkldnn._convolution_pointwise: convolution}
     with FlopCounterMode(display=False, custom_mapping=missing) as counter:
         counter.mod_tracker.__exit__()  # Its hooks are for a breakdown by module, and would slow every layer.
         fn()
     return counter.get_total_flops()
 
 
-@functools.cache
 def best_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large convolutions and matrix products."""
     rates, scale = [], 1 if device.type == "cpu" else 4
@@ -62,17 +68,21 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def machine(device: torch.device) -> dict[str, Any]:
-    import diffusers
-
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
     processor = names[0].partition(":")[2].strip() if names else platform.processor()
+    if names:  # A virtual machine's name may not tell the generation.
+        family, model = (
+            re.search(rf"^{key}\s*: (\d+)", info.read_text(), re.MULTILINE) for key in ("cpu family", "model")
+        )
+        processor += f" (family {family[1]}, model {model[1]})" if family and model else ""
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "bfloat16": has_bfloat16(device),
-        "torch": torch.__version__,
-        "diffusers": diffusers.__version__,
+        "versions": {
+            name: version(name) for name in ("torch", "diffusers", "onnxruntime", "openvino") if find_spec(name)
+        },
     }

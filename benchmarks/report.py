@@ -1,84 +1,85 @@
-"""The docs' tables and chart, from a benchmark's JSON: `python -m benchmarks.report [JSON]`."""
+"""The manual's tables and chart, from a benchmark's JSON: `python -m benchmarks.report [JSON]`."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .rows import TO_BEST
+from .targets import best_of
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
-START, END = "<!-- tables -->\n", "<!-- end of tables -->\n"
+NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 Result = dict[str, Any]
 Columns = dict[str, Callable[[Result], str]]
 
 
-def _time(name: str) -> Callable[[Result], str]:
-    def cell(row: Result) -> str:
-        found = row["contenders"].get(name)
-        spread = f" ±{found['spread'] / 2:.0%}" if found and len(found["seconds"]) > 1 else ""
-        wait = f" (after {found['compile_seconds']:.0f})" if found and "compile_seconds" in found else ""
-        return f"{found['median']:.3g}{spread}{wait}" if found else "not run"
-
-    return cell
+def _seconds(name: str) -> Callable[[Result], str]:
+    return lambda row: f"{row['contenders'][name]['median']:.3g}" if name in row["contenders"] else "–"
 
 
-def _verdict(more_is_better: bool) -> Callable[[Result], str]:
-    def cell(row: Result) -> str:
-        met = row["ratio"] >= row["target"] if more_is_better else row["ratio"] <= row["target"]
-        return f"{row['target']:g}" + ("" if met else ", missed")
+def _ratio(row: Result) -> str:
+    return f"**{row['ratio']:.1f}**" if "diffusers" in row.get("contenders", ["diffusers"]) else "–"
 
-    return cell
+
+def _over_best(row: Result) -> str:
+    ours, other = best_of(row, True), best_of(row, False)
+    return f"**{other[1] / ours[1]:.1f}**" if ours and other else "–"
 
 
 def _gib(key: str) -> Callable[[Result], str]:
     return lambda row: f"{row[key] / 2**30:.2f}"
 
 
-def _to_best(row: Result) -> str:
-    judged = row["section"] == "speed" and row["dtype"] == "float32"
-    return f"{row['ratio_to_best']:.2f}" + ", missed" * (judged and row["ratio_to_best"] < TO_BEST)
+def _peak(name: str) -> Callable[[Result], str]:
+    return lambda row: f"{row['contenders'][name]['peak_bytes'] / 2**20:,.0f}" if name in row["contenders"] else "–"
 
 
-def _peaks(row: Result) -> str:
-    return " / ".join(f"{row['contenders'][name]['peak_bytes'] / 2**20:.0f}" for name in ("vaezoo", "diffusers"))
+def _counts(name: str) -> Callable[[Result], str]:
+    return lambda row: f"{row[name]['other_bytes'] / 1e9:.1f} GB, {row[name]['launches']:,}" if name in row else "–"
 
 
-_RATIO: Columns = {"Ratio": lambda row: f"**{row['ratio']:.2f}**"}
-_TIMES: Columns = {"vaezoo, s": _time("vaezoo"), "diffusers, s": _time("diffusers")} | _RATIO
-_SIMPLE: Columns = _TIMES | {"Target": _verdict(True), "Peak, MiB": _peaks}
-_FULL: Columns = {
-    "Channels-last, s": _time("channels-last"),
-    "Compiled, s": _time("compiled"),
-    "Ratio to best": _to_best,
-    "Share of limit": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}" if "flops_per_second" in row else "",
+_TIMES: Columns = {"diffusers, s": _seconds("diffusers"), "vaezoo, s": _seconds("vaezoo"), "Times as fast": _ratio}
+_PEAKS: Columns = {"diffusers, MiB": _peak("diffusers"), "vaezoo, MiB": _peak("vaezoo")}
+_ENGINES: Columns = {
+    **{f"{label}, s": _seconds(name) for name, label in NAMES.items()},
+    "Prepacked, s": _seconds("prepacked"),
+    "Also compiled, s": _seconds("compiled"),
+    "Times the best other": _over_best,
+    "Share of the limit": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}",
 }
 _MEMORY: Columns = {
-    "diffusers": _gib("untiled_bytes"),
-    "Tiled": _gib("tiled_bytes"),
+    "diffusers, GiB": _gib("untiled_bytes"),
+    "Tiled, GiB": _gib("tiled_bytes"),
     "Tiling's error": lambda row: f"{row['tiling_error']:.0%}",
-    "vaezoo": _gib("default_bytes"),
-    "With a budget": _gib("bytes"),
-    **_RATIO,
-    "Target": _verdict(False),
-    "Time with the budget": lambda row: f"{row['seconds'] / row['default_seconds']:.2f}×",
+    "vaezoo, GiB": _gib("default_bytes"),
+    "With a budget, GiB": _gib("bytes"),
 }
-SECTIONS: dict[str, tuple[str, Columns]] = {
-    "speed": ("Encoding and decoding", _SIMPLE | _FULL),
-    "quick": ("Quick", _TIMES | {"Peak, MiB": _peaks} | _FULL),
-    "training": ("A training step", _SIMPLE),
-    "small": ("Small inputs", _SIMPLE),
-    "batch": ("Batches", _SIMPLE),
-    "scaling": ("Time per pixel at ten times the size", _RATIO | {"Target": _verdict(False)}),
-    "memory": ("Peak memory, GiB", _MEMORY),
+_TRAFFIC: Columns = {
+    "diffusers": _counts("diffusers"),
+    "`torch` backend": _counts("torch"),
+    "`triton` backend": _counts("triton"),
+    "In the products": lambda row: f"{row['triton']['product_bytes'] / 1e9:.1f} GB",
+}
+TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
+    "speed": (lambda row: row["section"] in ("speed", "quick") and row["task"] != "train", _TIMES | _PEAKS),
+    "engines": (lambda row: bool(NAMES.keys() & row.get("contenders", {})), _ENGINES),
+    "small": (lambda row: row["section"] in ("small", "batch"), _TIMES),
+    "training": (lambda row: row["task"] == "train", _TIMES | _PEAKS),
+    "traffic": (lambda row: row["section"] == "traffic", _TRAFFIC),
+    "memory": (lambda row: row["section"] == "memory", _MEMORY),
     "checkpointing": (
-        "Checkpointing, GiB",
-        {"Plain": _gib("plain_bytes"), "Checkpointed": _gib("bytes")} | _RATIO | {"Target": _verdict(False)},
+        lambda row: row["section"] == "checkpointing",
+        {"Plain, GiB": _gib("plain_bytes"), "Checkpointed, GiB": _gib("bytes")},
     ),
-    "precompute": ("`vaezoo encode` against a bare loop", _RATIO | {"Target": _verdict(True)}),
+    "scaling": (lambda row: row["section"] == "scaling", {"Time per pixel": lambda row: f"{row['ratio']:.2f}"}),
+    "precompute": (
+        lambda row: row["section"] == "precompute",
+        {"Share of a bare loop's speed": lambda row: f"{row['ratio']:.2f}"},
+    ),
 }
 
 
@@ -89,31 +90,42 @@ def _label(row: Result) -> list[str]:
 
 def _in_order(results: Result) -> list[Result]:
     """By model, in whatever order they were run."""
-    return sorted(
-        results["rows"].values(), key=lambda row: (row["dtype"] != "float32", row["model"], row["task"] != "encode")
-    )
+    rows = [row | {"limit": results["limit_flops"][row["dtype"]]} for row in results["rows"].values()]
+    return sorted(rows, key=lambda row: (row["dtype"] != "float32", row["model"], row["size"], row["task"] != "encode"))
 
 
-def tables(results: Result) -> str:
+def tables(results: Result) -> dict[str, str]:
+    """In Markdown, by name. A table without rows is left out."""
     machine = results["machine"]
     limits = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in results["limit_flops"].items())
-    parts = [
-        f"Machine: {machine['device']}, {machine['threads']} threads, {machine['instructions']}; "
-        f"torch {machine['torch']}, diffusers {machine['diffusers']}. Limit: {limits}."
-    ]
-    measured = [row | {"limit": results["limit_flops"][row["dtype"]]} for row in _in_order(results)]
-    for section, (title, columns) in SECTIONS.items():
-        if rows := [row for row in measured if row["section"] == section]:
-            lines = [["Model", "Task", "Size", *columns], ["---"] * (3 + len(columns))]
+    versions = ", ".join(f"{NAMES.get(name, name)} {version}" for name, version in machine["versions"].items())
+    found = {
+        "machine": f"{machine['device']}, {machine['threads']} threads, {machine['instructions']}; {versions}. Its limit is {limits}.\n"
+    }
+    for name, (belongs, columns) in TABLES.items():
+        if rows := [row for row in _in_order(results) if belongs(row)]:
+            lines = [["Model", "Call", "Size", *columns], ["---"] * (3 + len(columns))]
             lines += [[*_label(row), *(cell(row) for cell in columns.values())] for row in rows]
-            parts += [f"### {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
-    return "\n\n".join(parts) + "\n"
+            found[name] = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return found
+
+
+def filled(page: str, results: Result) -> str:
+    """`page` with each table between its marks, `<!-- NAME -->` and `<!-- end -->`."""
+    found = tables(results)
+    return re.sub(
+        r"<!-- (?!end)(\w+) -->\n.*?<!-- end -->",
+        lambda m: f"<!-- {m[1]} -->\n\n{found[m[1]]}\n<!-- end -->",
+        page,
+        flags=re.DOTALL,
+    )
 
 
 def chart(results: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = [row for row in _in_order(results) if row["section"] == "speed" and row["dtype"] == "float32"][::-1]
+    rows = [row for row in rows if row["task"] == "decode" and "diffusers" in row["contenders"]]
     figure = Figure((7.5, 4.5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([" ".join(_label(row)) for row in rows], [row["ratio"] for row in rows], color="#3b6fb6")
@@ -126,6 +138,5 @@ def chart(results: Result, path: Path) -> None:
 
 if __name__ == "__main__":
     measured = json.loads(Path(sys.argv[1] if sys.argv[1:] else RESULTS).read_text())
-    before, _, rest = PAGE.read_text("utf-8").partition(START)
-    PAGE.write_text(before + START + tables(measured) + END + rest.partition(END)[2], "utf-8")
+    PAGE.write_text(filled(PAGE.read_text("utf-8"), measured), "utf-8")
     chart(measured, PAGE.with_name("images") / "speed.png")

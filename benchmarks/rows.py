@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
 COG, DC = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0"
-TO_BEST = 1.2
-"""The target of every speed row against diffusers at its best."""
 
 
 class Row(NamedTuple):
@@ -16,6 +14,11 @@ class Row(NamedTuple):
     """Of the pixels: (H, W) or (T, H, W)."""
     target: float
     batch: int = 1
+
+    @property
+    def serving(self) -> bool:
+        """True if the other engines and our own prepacked and compiled calls run too."""
+        return self.section in ("speed", "quick") and self.task != "train"
 
     @property
     def key(self) -> str:
@@ -45,6 +48,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
     pictures, clips = (FLUX, QWEN, DC), (WAN21, WAN22, COG)
     side = 256 if gpu else 128
     found = [
+        *(row for model in pictures for row in _both("speed", model, (image[0] // 2,) * 2, 1.3, 1.3)),
         *_both("speed", FLUX, image, 1.8, 2.0),
         *_both("speed", QWEN, image, 6, 7),
         *_both("speed", WAN21, clip, 2, 2),
@@ -72,4 +76,5 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
     if not quick:
         return found
     chosen = [row for row in found if row.section in ("speed", "training")]
-    return [row._replace(size=(9, 64, 64) if len(row.size) == 3 else (128, 128), section="quick") for row in chosen]
+    small = (row._replace(size=(9, 64, 64) if len(row.size) == 3 else (128, 128), section="quick") for row in chosen)
+    return list({row.key: row for row in small}.values())

@@ -1,12 +1,14 @@
 """Times, beside diffusers."""
 
 import contextlib
+import copy
 import functools
 import io
 import math
 import statistics
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,56 +17,70 @@ import torch
 import vaezoo
 from vaezoo._measure import peak_memory, timed
 
-from . import contenders, measure
+from . import contenders, engines, measure
 from .rows import Row
+from .targets import OURS
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.25}
 TF32_TOLERANCE = 0.02
 """CUDA convolves float32 with 10 bits of mantissa by default, and the benchmark changes no flag."""
 
 
+OTHERS = ("diffusers", "diffusers-channels-last", "diffusers-compiled", *engines.ENGINES)
+
+
 def compare(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Every contender has one untimed run at full size. The timed rounds then take them in turn."""
     vae = contenders.ours(row, device, dtype)
-    x, plain = contenders.input_of(vae, row), contenders.theirs(vae)
-    models = {"diffusers": plain, "vaezoo": vae}
-    tuned = {"channels-last": contenders.channels_last, "compiled": contenders.compiled}
-    models |= {name: tuned[name](plain) for name in args.tuned if row.section in ("speed", "quick")}
-    calls = {name: functools.partial(contenders.call(model, row.task), x) for name, model in models.items()}
+    x = contenders.input_of(vae, row)
+    calls = {name: functools.partial(call, x) for name, call in _contenders(vae, x, row, args)}
     results: dict[str, Any] = {name: {"seconds": []} for name in calls}
     tolerance = TF32_TOLERANCE if device.type == "cuda" and dtype == torch.float32 else TOLERANCE[dtype]
-
-    # The CPU tunes nothing by shape, so a corner of a large input warms it up. A compiler needs the real shape.
-    side = 2 if row.task == "decode" else 2 * vae.spatial_factor
-    corner = x[..., :side, :side] if device.type == "cpu" and row.section in ("speed", "training") else x
-    for name, call in calls.items():
-        results[name]["warm_up"] = timed(functools.partial(call.func, x if name == "compiled" else corner), device)[0]
-    flops = None
-    if row.task != "train":  # Recording the allocations of many bands takes time, so ours get a run of their own.
-        results["vaezoo"]["peak_bytes"], flops = peak_memory(lambda: measure.executed_flops(calls["vaezoo"]), device)
     expected = None
+    for name, call in calls.items():
+        if name in ("diffusers", "vaezoo"):
+            results[name]["peak_bytes"], y = peak_memory(call, device)
+        else:
+            results[name]["first_seconds"], y = timed(call, device)
+        expected = y if expected is None else expected
+        results[name]["difference"] = contenders.disagreement(y, expected)
+        if name in OURS and results[name]["difference"] > tolerance:
+            raise SystemExit(f"{row.key}: {name} differs from diffusers by {results[name]['difference']:.2g}")
     for _ in range(args.repeats):
         for name, call in calls.items():
-            result, run = results[name], functools.partial(timed, call, device)
-            if "peak_bytes" in result:
-                seconds, y = run()
-            else:
-                result["peak_bytes"], (seconds, y) = peak_memory(run, device)
-            expected = y if expected is None else expected
-            result["difference"] = contenders.disagreement(y, expected)
-            if result["difference"] > tolerance:
-                raise SystemExit(f"{row.key}: {name} differs from diffusers by {result['difference']:.2g}")
-            result["seconds"].append(seconds)
+            results[name]["seconds"].append(timed(call, device)[0])
     for result in results.values():
         result["median"] = statistics.median(result["seconds"])
-        result["spread"] = (max(result["seconds"]) - min(result["seconds"])) / result["median"]
-    if "compiled" in results:
-        results["compiled"]["compile_seconds"] = results["compiled"]["warm_up"] - results["compiled"]["median"]
-        torch.compiler.reset()
-    own, others = results["vaezoo"]["median"], [r["median"] for name, r in results.items() if name != "vaezoo"]
-    found = {"contenders": results, "ratio": results["diffusers"]["median"] / own, "ratio_to_best": min(others) / own}
-    if flops is not None:
-        found["flops_per_second"] = flops / own
+    found = {"contenders": results, "ratio": results[next(iter(calls))]["median"] / results["vaezoo"]["median"]}
+    if "prepacked" in calls:  # Compiling changes no product.
+        best = min(results[name]["median"] for name in OURS if name in results)
+        found["flops_per_second"] = measure.executed_flops(calls["prepacked"]) / best
+    torch.compiler.reset()
     return found
+
+
+def _contenders(vae: vaezoo.Autoencoder, x: torch.Tensor, row: Row, args: Namespace) -> Iterator[tuple[str, Any]]:
+    """diffusers comes first, if it has the model. Rows that are not for serving have only it and the default call."""
+    chosen = set(args.contenders if row.serving else ())
+    if contenders.diffusers_has(vae):
+        stock = contenders.theirs(vae)
+        yield "diffusers", contenders.call(stock, row.task)
+        for name, tuned in (
+            ("diffusers-channels-last", contenders.channels_last),
+            ("diffusers-compiled", contenders.compiled),
+        ):
+            yield from [(name, contenders.call(tuned(stock), row.task))] if name in chosen else ()
+        if x.is_cpu and chosen & engines.ENGINES.keys():
+            with tempfile.TemporaryDirectory() as folder:
+                path = engines.exported(contenders.theirs(contenders.twin(vae).float()), row.task, x, Path(folder))
+                opened = {name: open_(path, x.dtype) for name, open_ in engines.ENGINES.items() if name in chosen}
+            yield from ((name, call) for name, call in opened.items() if call is not None)
+    yield "vaezoo", contenders.call(vae, row.task)
+    if chosen & {"prepacked", "compiled"}:
+        packed = contenders.twin(vae).prepack()
+        yield "prepacked", contenders.call(packed, row.task)
+        if "compiled" in chosen:  # A shallow copy has the same layers, and so shares what they have packed.
+            yield "compiled", contenders.call(copy.copy(packed).compile(), row.task)
 
 
 def scaling(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -78,7 +94,7 @@ def scaling(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
         return (seconds - _attention_seconds(vae, row.task, size, device, dtype)) / math.prod(size)
 
     cost(row.size)
-    ratios = [2 * cost(larger) / (cost(row.size) + cost(row.size)) for _ in range(args.repeats)]
+    ratios = [cost(larger) / statistics.fmean(cost(row.size) for _ in range(2)) for _ in range(args.repeats)]
     return {"larger": larger, "ratio": statistics.median(ratios)}
 
 

@@ -16,6 +16,7 @@ from vaezoo._kernels.convolution import ConvSpec
 from vaezoo._kernels.cpu import matmul, onednn, upsampler, winograd
 from vaezoo._kernels.torch import convolution
 from vaezoo._kernels.torch.convolution import DirectConv
+from vaezoo._measure import peak_memory
 
 sides = st.integers(3, 13)
 pads = st.tuples(*[st.integers(0, 1)] * 4)
@@ -184,3 +185,11 @@ def test_no_5d_tensor_is_padded_and_no_global_flag_is_set(kind, recording):
         vae(pixels(vae, 9))
     assert all(args[0].ndim == 4 for name, args in seen.calls if name == "constant_pad_nd")
     assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("kind", ["kl", "wan"])
+def test_a_training_step_peaks_below_diffusers(kind):
+    vae = small(kind, **WIDE[kind])
+    x = pixels(vae, 5, batch=1, latent=(12, 12) if vae.causal else (24, 24))
+    ours, theirs = (peak_memory(lambda m=model: m(x)[0].square().mean().backward())[0] for model in (vae, oracle(vae)))
+    assert ours <= theirs

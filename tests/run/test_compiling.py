@@ -8,7 +8,8 @@ from torch.export import Dim
 
 import vaezoo
 from tests.spies import Graphs
-from tests.zoo import close, every_family, gradients, latents, least, loss_of, pixels, same_gradients
+from tests.zoo import WIDE, close, every_family, gradients, latents, least, loss_of, pixels, same_gradients, small
+from vaezoo._kernels.cpu.processor import IS_X86
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,34 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
     for y in outputs:
         loss_of(y).backward()
     same_gradients(gradients(vae), gradients(plain))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["kl", "wan", "dc"])
+def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
+    processor("zen-3")
+    plain = small(kind, **WIDE[kind])
+    vae, z = copy.deepcopy(plain).compile(fullgraph=True), latents(plain, 1, batch=1, latent=(16, 16))
+    torch._dynamo.utils.counters.clear()
+    close(vae.decode(z), plain.decode(z), 1e-4)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    with torch.profiler.profile() as profile:
+        close(vae.decode(z[..., :15, :]), plain.decode(z[..., :15, :]), 1e-4)
+    assert 0 < graphs == torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 6
+    assert any("embedding_bag" in event.key for event in profile.key_averages())
+    assert "compiled" in vae.explain("decode", z.shape).reason
+
+
+@pytest.mark.skipif(not IS_X86, reason="Winograd's kernel is for x86")
+def test_a_compiled_training_step_keeps_winograd():
+    plain = small("kl", block_out_channels=(64, 64), mid_block_add_attention=False)
+    vae, z = copy.deepcopy(plain), latents(plain, batch=1, latent=(16, 16))
+    vae.compile(fullgraph=True, backend="aot_eager")
+    loss_of(plain.decode(z)).backward()
+    with torch.profiler.profile() as profile:
+        loss_of(vae.decode(z)).backward()
+    same_gradients(gradients(vae), gradients(plain))
+    assert {"vaezoo::winograd", "vaezoo::winograd_weight_gradient"} <= {event.key for event in profile.key_averages()}
 
 
 class Call(torch.nn.Module):

@@ -31,6 +31,8 @@ class Codec:
         self.vae.to(self.device, getattr(torch, args.dtype))
         if self.device.type == "cpu":
             keep_freed_memory()
+        if args.max_memory is None:  # Packed weights are memory that a budget does not count.
+            self.vae.prepack()
         if args.compile:
             self.vae.compile()
 

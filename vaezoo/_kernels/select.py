@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .._errors import UsageError, missing_extra
-from .cpu import CPU, processor
+from .cpu import CPU, CPU_FOR_COMPILERS, processor
 from .interface import Backend
 from .tensors import autocast_dtype
 from .torch import FOR_COMPILERS, TORCH
@@ -25,6 +25,8 @@ class Selection(NamedTuple):
     backend: Backend
     caveat: str = ""
     """Why this is not the backend that was named, or the usual one for the device."""
+    compiled: bool = False
+    """True if its kernels are the compiled ones of a model, which then needs no compiled step without gradients."""
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -64,7 +66,7 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
     if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
         return Selection(TORCH)
     if torch.compiler.is_compiling():
-        return Selection(FOR_COMPILERS)
+        return Selection(CPU_FOR_COMPILERS if device.type == "cpu" else FOR_COMPILERS)
     name = current_name()
     if name == "triton" or (name is None and device.type == "cuda"):
         return _triton_or_torch(device, dtype, was_named=name is not None)

@@ -147,5 +147,9 @@ def _group_norm(layer: Any, x: FeatureMap, activation: str | None, maps: dict[st
         )
     share = (maps["scale_map"].shape[-1] / x.shape[-1]) ** 2 if maps else 0
     source = Pending(backend, source) if isinstance(x, Pending) else source
-    how: dict[str, Any] = {"maps": maps, "reductions": {"affine": affine}, "sizes": {"map_share": share}}
+    how: dict[str, Any] = {
+        "maps": maps,
+        "reductions": {"affine": affine},
+        "sizes": {"map_share": share, "samples": x.shape[0]},
+    }
     return apply(backend.scale_shift, source, {"activation": activation}, **how)

@@ -40,7 +40,7 @@ class Plan:
 def explain(request: Request) -> Plan:
     with torch.set_grad_enabled(needs_autograd(request)):
         route = choose_route(request, None)
-    backend, caveat = request.selection
+    backend, caveat, _ = request.selection
     name = "torch" if route.bands is None and request.compiled_step is not None else backend.name
     reason = route.reason + (f"; the backend is torch because {caveat}" if caveat else "") + "."
     return Plan(route.name, name, reason, estimate(request), dict(request.survey.slow_layers))

@@ -12,7 +12,7 @@ from .._arch import Arch
 from .._cache import Cache
 from .._chunking import Direction, Timing
 from .._errors import UsageError
-from .._kernels.select import select
+from .._kernels.select import Selection, select
 from .._kernels.tensors import is_traced
 from .._latents import Statistics
 from .._ops import FeatureMap, mapped
@@ -116,7 +116,9 @@ class Network(nn.Module):
         modules = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
         device, dtype = self._placement(direction, x)
         clamp, stages = clamp and arch.clamps, arch.stage_widths(direction)
-        compiled = self._compiled_steps is not None and not is_traced()
+        compiled, selection = None if is_traced() else self._compiled_steps, select(device, dtype)
+        if compiled is not None and compiled.cpu_kernels is not None and selection.backend.name == "cpu":
+            selection = Selection(compiled.cpu_kernels, compiled=True)
         frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1
 
         def stock_model() -> Request:
@@ -131,7 +133,7 @@ class Network(nn.Module):
 
         return Request(
             step=functools.partial(STEPS[direction], self, clamp),
-            compiled_step=functools.partial(self._compiled_steps[direction], self, clamp) if compiled else None,  # type: ignore[index]
+            compiled_step=None if compiled is None else functools.partial(compiled[direction], self, clamp),
             modules=modules,
             direction=direction,
             timing=timing,
@@ -144,7 +146,7 @@ class Network(nn.Module):
             most_channels=max(stages),
             dtype=dtype,
             device=device,
-            selection=select(device, dtype),
+            selection=selection,
             stock_model=stock_model,
             options=options,
             conditions={} if x is None else self._conditions(direction, x, dict(fixed or {}), **given),

@@ -70,6 +70,11 @@ class Request:
         scale = self.factor if self.direction == "encode" else 1
         return self.shape[-2] // scale, self.shape[-1] // scale
 
+    @property
+    def largest_weight(self) -> int:
+        """About the elements of the largest weight."""
+        return 9 * self.most_channels**2
+
     def chunks(self, span: int) -> list[Chunk]:
         frames = self.shape[2] if len(self.shape) == 5 else 1
         return self.timing.chunks(self.direction, frames, self.starts, span, self.ends)

@@ -53,12 +53,15 @@ def choose_route(request: Request, cache: Cache | None, *, eager: bool = True, s
         return Route("a compiler, a tracer or a transform follows whole tensors")
     if recording:
         usual = "autograd keeps whole activations"
-    elif request.compiled_step is not None:
+    elif request.compiled_step is not None and not request.selection.compiled:
         usual = "the model is compiled, and the compiler follows whole tensors"
     elif request.selection.backend.band_bytes is None:
         usual = "whole tensors need the fewest launches"
+    elif 2 * _widest(request, cache, request.shape[0]) <= request.largest_weight:
+        usual = "the activations are smaller than the weights, so bands would gain nothing"
     elif request.survey.opaque is None:
-        return _in_bands(request, cache, streaming, "bands stay in the processor's cache")
+        compiled = ", and their norms and activations are compiled" * request.selection.compiled
+        return _in_bands(request, cache, streaming, f"bands stay in the processor's cache{compiled}")
     else:
         usual = f"{request.survey.opaque} must be called on whole tensors"
     free = None if recording else devices.free_memory(request.device)

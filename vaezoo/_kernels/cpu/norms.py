@@ -1,20 +1,68 @@
-"""The norms of whole tensors on a CPU. In training they save only their input."""
+"""The CPU's norms. In training they save only their input, and in bfloat16 they make no float32 copy of it."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..recompute import saving_only_inputs
-from ..tensors import is_channels_last, is_eager, needs_grad
+from ..tensors import from_frames, is_channels_last, is_eager, may_overwrite, needs_grad, per_channel, to_frames
 from ..torch import norms
+from ..torch.elementwise import activated
 
 
 def pixel_norm(x: Tensor, *, weight: Tensor | None, shift: Tensor | None, **settings: Any) -> Tensor:
     def formula(x: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
         return norms.pixel_norm(x, weight=weight, shift=shift, **settings)
 
-    return _run(formula, x, weight, shift)
+    if not (_is_bfloat16(x) and weight is not None):
+        return _run(formula, x, weight, shift)
+    length, root = torch.linalg.vector_norm(x, dim=1, keepdim=True).float(), x.shape[1] ** 0.5  # It sums in float32.
+    inverse = root / (length.square() + settings["eps"] * x.shape[1]).sqrt().clamp_min(norms.MIN_LENGTH)
+    y, weight = x * inverse.to(x.dtype), per_channel(weight.to(x.dtype), x)
+    y = y.mul_(weight) if shift is None else torch.addcmul(per_channel(shift.to(x.dtype), x), y, weight, out=y)
+    return activated(y, settings["activation"], True)
+
+
+def pixel_norm_workspace(dtype: torch.dtype, **settings: Any) -> float:
+    narrow = dtype == torch.bfloat16 and settings["weight"] is not None
+    return (
+        norms.pixel_norm_workspace(torch.float32 if narrow else dtype, **settings) + 8 * narrow / settings["channels"]
+    )
+
+
+def moments(x: Tensor) -> Tensor:
+    if not _is_bfloat16(x):
+        return norms.moments(x)
+    # A batch norm takes them in float32. Its sums are less exact than the formula's, but far more so than the input.
+    unused = torch.zeros(2, x.shape[1], dtype=torch.float32, device=x.device)
+    samples = (to_frames(sample) for sample in x.split(1))
+    mean, variance = map(
+        torch.stack, zip(*(torch.batch_norm_update_stats(s, unused[0], unused[1], 0.0) for s in samples))
+    )
+    return torch.stack([torch.full_like(mean, x.shape[2:].numel()), mean, variance]).unsqueeze(2)
+
+
+def moments_workspace(dtype: torch.dtype, **settings: Any) -> float:
+    return 1 if dtype == torch.bfloat16 else norms.moments_workspace(dtype)
+
+
+def scale_shift(x: Tensor, *, affine: Tensor, activation: str | None, **maps: Tensor) -> Tensor:
+    if not _is_bfloat16(x) or len(x) > 1 or maps:
+        return norms.scale_shift(x, affine=affine, activation=activation, **maps)
+    centre, scale, shift, _ = affine[:, 0]
+    y = F.batch_norm(to_frames(x), centre, torch.ones_like(scale), scale, shift, eps=1e-30)  # One pass, in float32.
+    return activated(from_frames(y, x), activation, True)
+
+
+def scale_shift_workspace(dtype: torch.dtype, *, samples: int, **settings: Any) -> float:
+    narrow = dtype == torch.bfloat16 and samples == 1 and not settings["map_share"]
+    return 1 if narrow else norms.scale_shift_workspace(dtype, **settings)
+
+
+def _is_bfloat16(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.is_cpu and may_overwrite(x)
 
 
 def group_norm(

@@ -1,12 +1,12 @@
 """Convolution by oneDNN, which is behind torch's own operators on a CPU."""
 
-import math
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..convolution import ConvSpec
+from ..convolution import ConvBand, ConvSpec
 from ..torch.convolution import DirectConv
 
 
@@ -22,25 +22,52 @@ class ChannelsLastConv(DirectConv):
 
 
 class PackedConv(ChannelsLastConv):
-    """With the weights kept in oneDNN's own blocked layout, into which every other call first copies them."""
+    """With the weights kept in oneDNN's own blocked layout, into which every other call first copies them.
+
+    That layout depends on the input's shape, and converting between two of them is slow, so each shape has its own.
+    """
+
+    SHAPES = 3
+    """Enough for the first, the middle and the last bands of a map."""
 
     @staticmethod
     def suits(spec: ConvSpec, dtype: torch.dtype) -> bool:
         packable = spec.device.type == "cpu" and dtype != torch.float64 and torch.backends.mkldnn.is_available()
-        return spec.prepacked and packable and (spec.groups == 1 or len(spec.weight_shape) == 4)
+        if dtype.itemsize < 4 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            return False
+        # Half precision multiplies so fast that a copy for each band shows, even within one call.
+        worthwhile = spec.prepacked or (dtype == torch.bfloat16 and spec.banded and not spec.needs_grad)
+        return packable and worthwhile and dtype != torch.float16 and (spec.groups == 1 or len(spec.weight_shape) == 4)
 
     def prepare(self, weight: Tensor) -> Any:
-        spec, weight = self.spec, super().prepare(weight)
-        frames = spec.output_shape[0] * math.prod(spec.output_shape[2:-2])
-        shape = [frames, weight.shape[1] * spec.groups, *spec.input_shape[-2:]]
-        padding = [weight.shape[-1] // 2] * 2
-        return torch.ops.mkldnn._reorder_convolution_weight(
-            weight, padding, spec.stride[-2:], [1, 1], spec.groups, shape
-        )
+        plain = super().prepare(weight)
+        shared = plain.untyped_storage() is weight.untyped_storage()  # It would keep the layer's old weight alive.
+        return _Packs(plain.clone() if shared and self.spec.prepacked else plain, {})
 
-    def _convolve_frames(self, x: Tensor, weight: Tensor, bias: Tensor | None, down: int, across: int) -> Tensor:
+    def _convolve_frames(self, x: Tensor, weight: Any, bias: Tensor | None, down: int, across: int) -> Tensor:
+        geometry, key = ([down, across], self.spec.stride[-2:], [1, 1], self.spec.groups), (x.shape, down, across)
+        if (packed := weight.by_shape.get(key)) is None:
+            for oldest in (
+                list(weight.by_shape)[: 1 - self.SHAPES or None] if self.spec.prepacked else list(weight.by_shape)
+            ):
+                weight.by_shape.pop(oldest, None)
+            packed = weight.by_shape[key] = torch.ops.mkldnn._reorder_convolution_weight(
+                weight.plain, *geometry, x.shape
+            )
         # The operator that Inductor emits for frozen weights. `F.conv2d` would copy them again.
-        stride, groups = self.spec.stride[-2:], self.spec.groups
-        return torch.ops.mkldnn._convolution_pointwise(
-            x, weight, bias, [down, across], stride, [1, 1], groups, "none", [], ""
-        )
+        return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
+
+    def prepared_bytes(self) -> int:
+        return super().prepared_bytes() + self.weight_bytes
+
+    def _unfolds(self, band: ConvBand) -> bool:
+        return False
+
+
+class _Packs(NamedTuple):
+    plain: Tensor
+    by_shape: dict[Hashable, Tensor]
+
+    @property
+    def ndim(self) -> int:
+        return self.plain.ndim

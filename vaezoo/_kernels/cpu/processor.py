@@ -1,10 +1,14 @@
 """Every choice between kernels that depends on the processor."""
 
 import functools
+import platform
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+"""`Processor.winograd` as a constant, which a compiler can read."""
 
 
 class Processor(NamedTuple):

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
 from ..tensors import from_frames, to_frames
-from ..torch.convolution import merge_upsampling
+
+_LINE_SUMS = [[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]]
+"""Along one axis, for each of two phases and each of its two taps: which of the three given taps it is the sum of."""
+_PHASE_SUMS = [
+    [[a * b for a in down for b in across] for down in rows for across in columns]
+    for rows in _LINE_SUMS
+    for columns in _LINE_SUMS
+]
 
 
 class PhaseUpsampler(ConvKernel):
@@ -34,9 +41,12 @@ class PhaseUpsampler(ConvKernel):
         return super().form, self._inner.form
 
     def prepare(self, weight: Tensor) -> Any:
-        merged = merge_upsampling(weight).unflatten(-1, (2, 2)).unflatten(-3, (2, 2))  # (..., tap, phase, tap, phase)
-        phases = merged.movedim((-3, -1), (0, 1)).movedim(3, -1)
-        return self._inner.prepare(phases.flatten(0, 2).movedim(-1, 1))
+        outputs, inputs, *taps, _, _ = weight.shape
+        given = weight.flatten(-2).movedim(1, -1).flatten(0, -3)  # (outputs · taps in time, 9, inputs)
+        phases = weight.new_empty(4, len(given), 4, inputs)
+        for phase, sums in zip(phases, _PHASE_SUMS):  # Matrix products are several times faster than strided additions.
+            torch.matmul(weight.new_tensor(sums), given, out=phase)
+        return self._inner.prepare(phases.view(4 * outputs, *taps, 2, 2, inputs).movedim(-1, 1))
 
     def convolve(self, pieces: Sequence[Tensor], prepared: Any, bias: Tensor | None, pad: Pad, tables: Any) -> Tensor:
         y = self._inner.convolve(pieces, prepared, None if bias is None else bias.repeat(4), pad, None)
@@ -49,11 +59,13 @@ class PhaseUpsampler(ConvKernel):
         return from_frames(cells.contiguous().flatten(3, 4).flatten(1, 2).movedim(-1, 1), y)
 
     def prepared_bytes(self) -> int:
-        return self._inner.weight_bytes
+        return max(self._inner.weight_bytes, self._inner.prepared_bytes())
 
     def preparing_bytes(self) -> float:
-        return self.weight_bytes * self.weight_is_converted + self._inner.weight_bytes * (
-            len(self.spec.weight_shape) - 3
+        stacked = len(self.spec.weight_shape) == 5
+        return (
+            self.weight_bytes * (self.weight_is_converted + self.spec.sliced + stacked)
+            + self._inner.weight_bytes * stacked
         )
 
     def convolve_workspace(self, band: ConvBand, read: int, written: int) -> float:

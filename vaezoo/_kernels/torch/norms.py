@@ -34,7 +34,7 @@ def pixel_norm(
     u = written(summed(x, bias, shortcut), total)
     length = torch.linalg.vector_norm(u, dim=1, keepdim=True, dtype=wide_dtype(x.dtype))
     root = x.shape[1] ** 0.5
-    y = u / ((length.square() + eps * x.shape[1]).sqrt() if eps else length.clamp_min(MIN_LENGTH))
+    y = u * ((length.square() + eps * x.shape[1]).rsqrt() if eps else length.clamp_min(MIN_LENGTH).reciprocal())
     in_place = y if may_overwrite(y) else None
     if weight is not None and shift is not None:
         y = torch.addcmul(per_channel(shift, y), y, per_channel(weight, y), value=root, out=in_place)

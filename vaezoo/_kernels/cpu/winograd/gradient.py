@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight, conv3d_weight
 
 from ...convolution import ConvBand, ConvKernel, Pad
-from ...tensors import to_channels_last
+from ...tensors import empty_channels_last, is_traced, to_channels_last
 from ...torch.padding import doubled, zero_padded
 from .kernel import convolve_in_strips, strips, transformed
 from .tiles import TILE, framed, into_tiles, matrices, runs
@@ -21,7 +21,11 @@ def _tiles(x: Tensor, pad: Pad, name: str, margin: int) -> Tensor:
     return table(pixels.flatten(0, 2)).view(-1, (TILE + 2) ** 2, pixels.shape[3])
 
 
-def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Pad) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any) -> Tensor:
+    return convolve_in_strips(x, transformed(weight, False), bias, pad, False)
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Any) -> Tensor:
     taps = weight.shape[2] if weight.ndim == 5 else 1
     transform = matrices(False).kernel.to(x.device)
     totals = x.new_zeros(taps, len(transform), *weight.shape[:2])
@@ -35,12 +39,28 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Pad) -> Tenso
     return (totals.flatten(2).mT @ transform).transpose(0, 1).reshape(weight.shape)
 
 
+def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any) -> Tensor:
+    frames = [x.shape[2] - (weight.shape[2] - 1 if weight.ndim == 5 else 0)] if x.ndim == 5 else []
+    sides = x.shape[-2] + pad[2] + pad[3] - 2, x.shape[-1] + pad[0] + pad[1] - 2
+    return empty_channels_last((x.shape[0], weight.shape[0], *frames, *sides), x.dtype, x.device)
+
+
+# A compiler cannot trace the tables of the transforms, so it sees these two as operators.
+_OPERATORS = torch.library.Library("vaezoo", "FRAGMENT")
+_OPERATORS.define("winograd(Tensor x, Tensor weight, Tensor? bias, int[] pad) -> Tensor")
+_OPERATORS.impl("winograd", _convolution, "CPU")
+_OPERATORS.impl("winograd", _empty_result, "Meta")
+_OPERATORS.define("winograd_weight_gradient(Tensor x, Tensor grad, Tensor weight, int[] pad) -> Tensor")
+_OPERATORS.impl("winograd_weight_gradient", lambda *given: _weight_gradient(*given).contiguous(), "CPU")
+_OPERATORS.impl("winograd_weight_gradient", lambda x, grad, weight, pad: weight.new_empty(weight.shape), "Meta")
+
+
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, pad: Pad) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.pad = pad
-        return convolve_in_strips(x, transformed(weight, False), bias, pad, False)
+        return (torch.ops.vaezoo.winograd if is_traced() else _convolution)(x, weight, bias, pad)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -52,13 +72,15 @@ class _Convolution(torch.autograd.Function):
                 flipped = weight.flip(list(range(2, weight.ndim))).transpose(0, 1)
                 history = weight.shape[2] - 1 if weight.ndim == 5 else 0
                 spread = F.pad(to_channels_last(grad), (0, 0, 0, 0, history, history)) if history else grad
-                for_input = _Convolution.apply(spread, flipped, None, (left, right, top, bottom))
+                convolve = torch.ops.vaezoo.winograd if is_traced() else _Convolution.apply
+                for_input = convolve(spread, flipped, None, (left, right, top, bottom))
             if ctx.needs_input_grad[1] and torch.is_grad_enabled():  # A gradient of the gradient is wanted.
                 rule: Any = conv2d_weight if x.ndim == 4 else conv3d_weight
                 shape = weight.shape if weight.ndim == x.ndim else weight.unsqueeze(2).shape
                 for_weight = rule(zero_padded(x, ctx.pad), shape, grad).reshape(weight.shape)
             elif ctx.needs_input_grad[1]:
-                for_weight = _weight_gradient(x, grad, weight, ctx.pad)
+                gradient = torch.ops.vaezoo.winograd_weight_gradient if is_traced() else _weight_gradient
+                for_weight = gradient(x, grad, weight, ctx.pad)
             if ctx.needs_input_grad[2]:
                 for_bias = grad.sum([0, *range(2, grad.ndim)])
         return for_input, for_weight, for_bias, None

@@ -18,14 +18,14 @@ Tables = dict[Hashable, Table]
 """By the geometry of a band. They hold nothing of a layer, so layers can share them."""
 
 STRIP_BYTES = 8 << 20
-_NARROW = 256
-"""Up to these channels, products are faster with the outputs innermost, by more than rearranging costs."""
+_NARROW, _MANY_PIXELS = 256, 4096
+"""Up to these channels, products are faster with the outputs innermost. Above these pixels, that pays for rearranging."""
 
 
-def transformed(weight: Tensor, upsample: bool) -> list[Tensor]:
+def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[Tensor]:
     """(out, in, [taps,] 3, 3) as one (products, out, in) for each tap in time."""
     transform = matrices(upsample).kernel.to(weight.device)
-    turned = max(weight.shape[:2]) <= _NARROW and not processor.this_processor().slow_products
+    turned = much_used and max(weight.shape[:2]) <= _NARROW and not processor.this_processor().slow_products
     results = []
     for tap in weight.unbind(2) if weight.ndim == 5 else [weight]:
         tap = tap.transpose(0, 1) if turned else tap
@@ -146,7 +146,8 @@ class WinogradBands(ConvKernel):
         return "winograd", self.spec.weight_shape, self.spec.upsample, self.spec.sliced
 
     def prepare(self, weight: Tensor) -> list[Tensor]:
-        return transformed(weight, self.spec.upsample)
+        pixels = math.prod(self.spec.output_shape) // self.spec.output_shape[1]
+        return transformed(weight, self.spec.upsample, self.spec.prepacked or pixels > _MANY_PIXELS)
 
     def convolve(
         self, pieces: Sequence[Tensor], prepared: list[Tensor], bias: Tensor | None, pad: Pad, tables: Tables | None
