@@ -22,6 +22,41 @@ DC = {
     "encoder_qkv_multiscales": ((), (), (5,)),
     "decoder_qkv_multiscales": ((), (), (5,)),
 }
+LTX = {
+    "latent_channels": 8,
+    "patch_size": 2,
+    "layers_per_block": (1, 1, 1),
+    "spatio_temporal_scaling": (True, True),
+    "downsample_type": ("spatiotemporal", "temporal"),
+    "decoder_block_out_channels": (16, 32),
+    "decoder_layers_per_block": (1, 1, 1),
+    "decoder_spatio_temporal_scaling": (True, True),
+    "decoder_inject_noise": (False,) * 3,
+    "upsample_residual": (True, True),
+    "upsample_factor": (2, 2),
+    "spatial_compression_ratio": 8,
+    "temporal_compression_ratio": 4,
+}
+LTX_1 = LTX | {
+    "block_out_channels": (8, 16, 32),
+    "downsample_type": ("spatiotemporal",) * 2,
+    "down_block_types": ("LTXVideo095DownBlock3D",) * 2,
+}
+LTX_STRIDED = LTX_1 | {
+    "block_out_channels": (8, 16),
+    "down_block_types": ("LTXVideoDownBlock3D",) * 2,
+    "downsample_type": ("conv",) * 2,
+    "decoder_block_out_channels": (8, 16),
+    "upsample_residual": (False, False),
+    "upsample_factor": (1, 1),
+    "timestep_conditioning": False,
+}
+TINY = {
+    "encoder_block_out_channels": (8,) * 3,
+    "decoder_block_out_channels": (8,) * 3,
+    "num_encoder_blocks": (1,) * 3,
+    "num_decoder_blocks": (1,) * 3,
+}
 SMALL = {
     "kl": ("sd15-vae", KL),
     "flux2": ("flux2-vae", KL | {"latent_channels": 4}),
@@ -40,9 +75,35 @@ SMALL = {
             "decoder_act_fns": ("relu", "relu", "silu"),
         },
     ),
+    "qwen21": ("qwen-image-2.1-vae", WAN | {"decoder_base_dim": 16, "scale_factor_spatial": 4}),
+    "taesd": ("taesd", TINY),
+    "taehv": ("taew2.1", {"latent_channels": 4, "encoder_width": 8, "decoder_widths": (16, 8, 8, 8)}),
+    "ltx": ("ltx-video-0.9.5-vae", LTX_1),
+    "ltx-strided": ("ltx-video-0.9.5-vae", LTX_STRIDED),
+    "ltx2": (
+        "ltx-2-vae",
+        LTX
+        | {
+            "block_out_channels": (16, 32),
+            "upsample_type": ("temporal", "spatiotemporal"),
+            "spatial_compression_ratio": 4,
+        },
+    ),
+    "hunyuan": ("hunyuan-video-vae", KL | {"latent_channels": 4, "spatial_compression_ratio": 4}),
+    "hunyuan15": (
+        "hunyuan-video-1.5-vae",
+        {
+            "block_out_channels": (8, 16, 32),
+            "layers_per_block": 1,
+            "latent_channels": 4,
+            "spatial_compression_ratio": 4,
+        },
+    ),
 }
-FAMILIES = ["kl", "wan", "cogvideox", "dc"]
-CAUSAL = ["wan", "wan22", "cogvideox"]
+FAMILIES = ["kl", "wan", "cogvideox", "dc", "qwen21", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15"]
+CAUSAL = ["wan", "wan22", "cogvideox", "taehv", "ltx", "ltx-strided", "ltx2", "hunyuan15"]
+"""Those that stream with a cache."""
+IN_DIFFUSERS = [kind for kind in SMALL if kind != "taehv"]
 
 every_model = pytest.mark.parametrize("kind", SMALL)
 every_family = pytest.mark.parametrize("kind", FAMILIES)
@@ -56,7 +117,7 @@ def small(kind, **overrides):
     vae = vaezoo.create(name, **(config | overrides)).eval()
     with torch.no_grad():
         for name, tensor in vae.state_dict().items():
-            if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith("gamma")):
+            if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith(("gamma", "scale1", "scale2"))):
                 tensor.add_(torch.rand_like(tensor) * 0.2 - 0.1)
     return vae
 
@@ -65,6 +126,8 @@ def fewest_stages(kind):
     """One of each block, for tests whose time goes into compiling."""
     if kind.startswith(("wan", "qwen")):
         return {"dim_mult": (1, 1), "temperal_downsample": (True,)}
+    if kind.startswith(("tae", "ltx", "hunyuan")):
+        return {}
     if kind.startswith("dc"):
         return {key: value[1:] for key, value in SMALL[kind][1].items() if isinstance(value, tuple)}
     return {"block_out_channels": (8, 8)}
@@ -80,12 +143,12 @@ def noise(*shape, seed=1):
 
 def pixels(vae, frames=17, batch=2, latent=(4, 6), seed=1):
     """A clip for a causal model (unless `frames` is None), and else an image, whose latents have those sides."""
-    time = [frames] if vae.causal and frames else []
+    time = [frames if vae.causal else 1] if vae.arch.has_frame_axis and frames else []
     return noise(batch, vae.pixel_channels, *time, *(n * vae.spatial_factor for n in latent), seed=seed)
 
 
 def latents(vae, frames=5, batch=2, latent=(4, 6), seed=2):
-    time = [frames] if vae.causal and frames else []
+    time = [frames if vae.causal else 1] if vae.arch.has_frame_axis and frames else []
     return noise(batch, vae.latent_channels, *time, *latent, seed=seed)
 
 
@@ -129,6 +192,12 @@ WIDE = {
     "kl": {"block_out_channels": (64, 64, 128)},
     "wan": {"base_dim": 64},
     "cogvideox": {"block_out_channels": (64, 64, 128)},
+    "qwen21": {"base_dim": 64, "decoder_base_dim": 64},
+    "taesd": {"encoder_block_out_channels": (64,) * 3, "decoder_block_out_channels": (64,) * 3},
+    "taehv": {"encoder_width": 64, "decoder_widths": (64,) * 4},
+    "ltx": {"block_out_channels": (64, 64, 128), "decoder_block_out_channels": (128, 256)},
+    "hunyuan": {"block_out_channels": (64, 64, 128)},
+    "hunyuan15": {"block_out_channels": (64, 64, 128)},
     "dc": {"encoder_block_out_channels": (64, 64, 128), "decoder_block_out_channels": (64, 64, 128)},
 }
 

@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._errors import BudgetError, CheckpointError, PrecisionError, ShapeError, UsageError, VaezooError
-from ._registry import list_models
+from ._registry import list_models, preview_for
 
 if _TYPE_CHECKING:
     from ._autoencoder import Autoencoder
@@ -33,6 +33,7 @@ __all__ = [
     "inspect",
     "list_models",
     "load",
+    "preview_for",
     "save",
 ]
 
@@ -49,9 +50,12 @@ _HOMES = {
     "load": "_loading",
     "save": "_saving",
 }
+_SUBPACKAGES = ("data", "diffusers", "training")
 
 
 def __getattr__(name: str) -> object:
+    if name in _SUBPACKAGES:
+        return _import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'vaezoo' has no attribute {name!r}")
     globals()[name] = getattr(_import_module(f".{_HOMES[name]}", __name__), name)

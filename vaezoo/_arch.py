@@ -26,8 +26,16 @@ class Arch:
     config_class: ClassVar[str]
     """The `_class_name` of its diffusers config."""
     variational: ClassVar[bool] = True
-    causal: ClassVar[bool] = False
+    takes_clips: ClassVar[bool] = False
+    has_frame_axis: ClassVar[bool] = False
+    """True if the network works on (B, C, T, H, W), even if it takes only one frame."""
+    usual_window: ClassVar[tuple[int, int] | None] = None
+    """For a model that no cache can stream: the windows in time that diffusers cuts a long clip into."""
     clamps: ClassVar[bool] = False
+    statistics_keys: ClassVar[tuple[str, ...]] = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
+    """The config keys that say how latents are normalised."""
+    stored_statistics: ClassVar[tuple[str, ...]] = ()
+    """The buffers or modules that say so, in a family that keeps its statistics among the weights."""
     unknown_statistics: ClassVar[dict[str, Any]] = {}
     """The config values that say that the latent statistics are not known."""
     extensions: ClassVar[tuple[str, ...]] = ()
@@ -36,9 +44,13 @@ class Arch:
     def __post_init__(self) -> None:
         for name, hint in _hints(type(self)).items():
             value = _frozen(getattr(self, name))
+            value = value if _is_a(value, hint) else _with_integers(value)
             require(_is_a(value, hint), f"{name} cannot be {_short(value)}")
             object.__setattr__(self, name, value)
         self.check()
+        if (statistics := self.statistics()) is not None:
+            require(statistics.scale != 0, "scaling_factor must not be 0")
+            require(all(value > 0 for value in statistics.std), "every entry of latents_std must be above 0")
 
     @classmethod
     def from_config(cls: type[A], config: Mapping[str, Any]) -> A:
@@ -92,6 +104,14 @@ class Arch:
         """None if they are not known."""
         raise NotImplementedError
 
+    def for_conditioning(self, statistics: Statistics) -> Statistics:
+        """The statistics of latents that condition an image-to-video model."""
+        return statistics
+
+    def traits(self, direction: Direction) -> tuple[Any, ...]:
+        """What tells this half from those of the family's other published models."""
+        return (tuple(self.stage_widths(direction))[1:],)
+
 
 def scaled(scale: float | None, shift: float | None, mean: Any, std: Any) -> Statistics | None:
     """The statistics of the families that have a `scaling_factor`."""
@@ -144,6 +164,13 @@ def _frozen(value: Any, depth: int = 2) -> Any:
     if depth and hasattr(value, "tolist"):
         value = value.tolist()
     return tuple(_frozen(v, depth - 1) for v in value) if depth and isinstance(value, list | tuple) else value
+
+
+def _with_integers(value: Any) -> Any:
+    """Some tools write every number of a JSON file as a float."""
+    if isinstance(value, tuple):
+        return tuple(map(_with_integers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_a(value: Any, hint: Any) -> bool:

@@ -1,7 +1,7 @@
 """The calls that every autoencoder has."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -12,10 +12,11 @@ from ._chunking import Direction
 from ._errors import ShapeError, UsageError
 from ._latents import Posterior, Statistics, posterior_of
 from ._ops import Block, packing
-from ._run import explain, passes, streams
+from ._run import explain, passes, streams, windowed
 from ._run.budgets import parse_bytes
 from ._run.compiling import CompiledSteps
 from ._run.explain import Plan
+from ._run.mode import Mode
 from ._run.network import HALVES, STEPS, Network
 from ._run.request import Options, Request
 from ._shapes import Shape
@@ -24,13 +25,16 @@ Wrap = Literal["width", "height", "both"] | None
 WRAPS = (None, "width", "height", "both")
 Budget = int | str | None
 Device = torch.device | str | None
+Window = tuple[int, int] | None
+Timestep = float | Sequence[float] | Tensor | None
+Generators = torch.Generator | Sequence[torch.Generator] | None
 Self = TypeVar("Self", bound="Autoencoder")
 
 
 class Autoencoder(Network):
     """An image or video autoencoder. Get one from `load` or `create`.
 
-    Pixels lie in [-1, 1] and have the axes (B, C, H, W); causal models also take clips, (B, C, T, H, W). Inputs are
+    Pixels lie in [-1, 1] and have the axes (B, C, H, W); video models also take clips, (B, C, T, H, W). Inputs are
     moved to the model's device and dtype. Latents are raw unless they come from `normalize`. No call stores anything
     on the model, so threads and streams can share one.
 
@@ -41,6 +45,13 @@ class Autoencoder(Network):
     - `group`: a `torch.distributed` process group. Its ranks pass the same input, each computes a share of the
       rows, and all get the whole result.
     - `output_device`: where the result is written, such as `"cpu"` for a long clip.
+    - `window`: for HunyuanVideo 1, the length and the stride in frames of overlapping windows that are blended. None
+      runs the whole clip at once. diffusers uses (16, 12), and the authors' sampler (64, 48).
+
+    Every decoding call also takes these:
+
+    - `timestep`: for LTX-Video from 0.9.1 on, how noisy the latents are: a number, or one for each sample. None is 0.
+    - `generator`: seeds the noise that the decoder of LTX-Video 0.9.1 adds. Other decoders draw nothing.
     """
 
     @property
@@ -68,7 +79,7 @@ class Autoencoder(Network):
     @property
     def causal(self) -> bool:
         """Whether the model takes clips."""
-        return self.arch.causal
+        return self.arch.takes_clips
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,6 +100,7 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
     ) -> Posterior:
         """The posterior over raw latents, with as many axes as `x`.
 
@@ -98,7 +110,7 @@ class Autoencoder(Network):
         """
         _shapes.check_tensor(x, "pixels")
         shape = _shapes.valid_pixels(self.arch, tuple(x.shape), self.pixel_channels, pad)
-        moments = self._pass("encode", x, shape, checked_options(max_memory, wrap, group, output_device))
+        moments = self._pass("encode", x, shape, checked_options(max_memory, wrap, group, output_device, window))
         return posterior_of(moments, self.arch.variational)
 
     def decode(
@@ -111,22 +123,26 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
+        timestep: Timestep = None,
+        generator: Generators = None,
     ) -> Tensor:
         """Pixels, with as many axes as `z`.
 
         Args:
             z: Raw latents.
             size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
-            clamp: False leaves out the clamp to [-1, 1] of Wan and Qwen-Image, which stops gradients.
+            clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
-        options = checked_options(max_memory, wrap, group, output_device)
-        return self._pass("decode", z, self._latents(z), options, clamp=clamp, size=size)
+        options = checked_options(max_memory, wrap, group, output_device, window)
+        how: dict[str, Any] = {"clamp": clamp, "size": size, "timestep": timestep, "generator": generator}
+        return self._pass("decode", z, self._latents(z), options, **how)
 
     def forward(
         self,
         x: Tensor | None = None,
         sample_posterior: bool = False,
-        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        generator: Generators = None,
         *,
         latents: Tensor | None = None,
         pad: bool = False,
@@ -135,6 +151,8 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
+        timestep: Timestep = None,
     ) -> tuple[Tensor, Posterior | None]:
         """The reconstruction and the posterior: all that a loss needs, in one call through DDP or FSDP.
 
@@ -144,35 +162,43 @@ class Autoencoder(Network):
             generator: For that sample.
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
         """
-        options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group}
+        options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
+        decoding = options | {
+            "clamp": clamp,
+            "output_device": output_device,
+            "timestep": timestep,
+            "generator": generator,
+        }
         if x is None and latents is not None:
-            y = Autoencoder.decode(self, latents, clamp=clamp, output_device=output_device, **options)
-            return self._tied_to_encoder(y), None
+            return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
         if x is None or latents is not None:
             raise UsageError("Pass either pixels or latents=, and not both.")
         posterior = self.encode(x, pad=pad, **options)
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
-        return self.decode(z, size=x.shape[2:], clamp=clamp, output_device=output_device, **options), posterior
+        return self.decode(z, size=x.shape[2:], **decoding), posterior
 
     def encode_step(
         self,
         x: Tensor,
         cache: dict[str, Tensor],
         *,
+        last: bool = False,
         max_memory: Budget = None,
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
     ) -> tuple[Posterior, dict[str, Tensor]]:
         """Encode the next frames of a stream, and return the next cache. `{}` starts a stream; `cache` is not changed.
 
-        Wan and Qwen-Image take any cut: frames that do not yet fill a latent frame wait in the cache, so a posterior
-        may have no frames. CogVideoX takes at least 8 frames first, usually 9, and then multiples of 8.
+        Any cut gives the same latents: frames that do not yet fill a latent frame wait in the cache, so a posterior
+        may have no frames. Only CogVideoX differs: it takes at least 8 frames first, usually 9, and then multiples of 8.
+
+        `last=True` ends the stream. Waiting frames are padded by repeating the last one, and the cache comes back empty.
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
-        moments, cache = streams.step(
-            self, "encode", x, cache, checked_options(max_memory, wrap, group, output_device), False
-        )
+        options = checked_options(max_memory, wrap, group, output_device, window)
+        moments, cache = streams.step(self, "encode", x, cache, options, last)
         return posterior_of(moments, self.arch.variational), cache
 
     def decode_step(
@@ -180,24 +206,33 @@ class Autoencoder(Network):
         z: Tensor,
         cache: dict[str, Tensor],
         *,
+        last: bool = False,
         clamp: bool = True,
         max_memory: Budget = None,
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
+        timestep: Timestep = None,
+        generator: Generators = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Decode the next latent frames of a stream, and return the next cache. `cache` is not changed.
 
-        Wan and Qwen-Image take any cut. CogVideoX takes at least 2 frames first, usually 3, and then multiples of 2.
+        Any cut gives the same frames. Only CogVideoX differs: it takes at least 2 latent frames first, usually 3, and
+        then multiples of 2.
+
+        `last=True` ends the stream, and the cache comes back empty. LTX's decoder looks ahead and windows overlap, so
+        they hold frames back until then. The `z` of that step may have no frames.
         """
         _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
+        options = checked_options(max_memory, wrap, group, output_device, window)
         return streams.step(
-            self, "decode", z, cache, checked_options(max_memory, wrap, group, output_device), False, clamp=clamp
+            self, "decode", z, cache, options, last, clamp=clamp, timestep=timestep, generator=generator
         )
 
     def decode_stream(
         self,
-        z: Tensor,
+        z: Tensor | Iterable[Tensor],
         *,
         size: Sequence[int] | None = None,
         clamp: bool = True,
@@ -205,11 +240,20 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         output_device: Device = None,
+        window: Window = None,
+        timestep: Timestep = None,
+        generator: Generators = None,
     ) -> Iterator[Tensor]:
-        """As `decode`, but yield frames as they are done. An image comes in one piece."""
-        options = checked_options(max_memory, wrap, group, output_device)
-        request, clip = self._clip_request("decode", z, self._latents(z), options, clamp=clamp, size=size)
-        pieces = passes.stream(request, clip)
+        """As `decode`, but yield frames as they are done. An image comes in one piece.
+
+        `z` may also be an iterable of latents, such as a generator: the chunks of one clip, cut as for `decode_step`.
+        """
+        options = checked_options(max_memory, wrap, group, output_device, window)
+        how: dict[str, Any] = {"clamp": clamp, "timestep": timestep, "generator": generator}
+        if isinstance(z, Iterable) and not hasattr(z, "shape") and not isinstance(z, Posterior):
+            return Mode.current(self.device).kept_for(self._decoded_chunks(z, size, options, how))
+        request, clip = self._clip_request("decode", z, self._latents(z), options, size=size, **how)  # type: ignore[arg-type]
+        pieces = (windowed if request.windows else passes).stream(request, clip)
         return pieces if clip is z else (y.squeeze(2) for y in pieces)
 
     def normalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
@@ -252,13 +296,16 @@ class Autoencoder(Network):
         *,
         wrap: Wrap = None,
         group: Any = None,
+        window: Window = None,
     ) -> int:
         """The peak bytes of that call without gradients, above the weights, the input and the output.
 
         Raises:
             BudgetError: `max_memory` is too small.
         """
-        return explain.estimate(self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group)))
+        return explain.estimate(
+            self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group, None, window))
+        )
 
     def explain(
         self,
@@ -268,9 +315,12 @@ class Autoencoder(Network):
         *,
         wrap: Wrap = None,
         group: Any = None,
+        window: Window = None,
     ) -> Plan:
         """How that call would run here, in this grad mode and with this backend, and why. It runs nothing."""
-        return explain.explain(self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group)))
+        return explain.explain(
+            self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group, None, window))
+        )
 
     def prepack(self: Self, enabled: bool = True) -> Self:
         """For serving: keep each convolution's weights in the form that its kernel takes, instead of redoing that per call.
@@ -310,15 +360,34 @@ class Autoencoder(Network):
     def _pass(self, direction: Direction, x: Tensor, shape: Shape, options: Options, **how: Any) -> Tensor:
         """The raw output for `x`, which has or is to be padded to `shape`."""
         request, clip = self._clip_request(direction, x, shape, options, **how)
-        y = passes.run(request, clip)[0]
+        y = windowed.run(request, clip) if request.windows else passes.run(request, clip)[0]
         return y if clip is x else y.squeeze(2)
+
+    def _decoded_chunks(
+        self, chunks: Iterable[Tensor], size: Any, options: Options, how: dict[str, Any]
+    ) -> Iterator[Tensor]:
+        def steps() -> Iterator[Tensor]:
+            cache, z = dict[str, Tensor](), None
+            for z in chunks:
+                _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
+                y, cache = streams.step(self, "decode", z, cache, options, False, **how)
+                yield y
+            if z is not None:
+                yield streams.step(self, "decode", z[:, :, :0], cache, options, True, **how)[0]
+
+        given = 0
+        for y in steps():
+            *frames, height, width = _shapes.checked_size(size, (0, 0, sys.maxsize, *y.shape[3:])) or y.shape[3:]
+            y = y[:, :, : frames[0] - given if frames else None, :height, :width]
+            given += y.shape[2]
+            yield from [y.contiguous()] if y.shape[2] else ()
 
     def _clip_request(
         self, direction: Direction, x: Tensor, shape: Shape, options: Options, size: Any = None, **how: Any
     ) -> tuple[Request, Tensor]:
         """The request and its input. To a video model, an image is a clip of one frame."""
         size = _shapes.checked_size(size, _shapes.output_shape(self.arch, self._timing(), direction, shape, 0))
-        if self.arch.causal and x.ndim == 4:
+        if self.arch.has_frame_axis and x.ndim == 4:
             x, shape = x.unsqueeze(2), (*shape[:2], 1, *shape[2:])
         return self._request(direction, shape, options, x, size=size, **how), x
 
@@ -326,7 +395,7 @@ class Autoencoder(Network):
         if direction not in HALVES:
             raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
         (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
-        shape = (*shape[:2], 1, *shape[2:]) if self.arch.causal and len(shape) == 4 else tuple(shape)
+        shape = (*shape[:2], 1, *shape[2:]) if self.arch.has_frame_axis and len(shape) == 4 else tuple(shape)
         return self._request(direction, shape, options)
 
     def _latents(self, z: Tensor) -> tuple[int, ...]:
@@ -336,7 +405,7 @@ class Autoencoder(Network):
 
     def _frame_of(self, x: Tensor, name: str) -> tuple[int, ...]:
         """The shape of one frame of a step's input, which may have any number of them, or none."""
-        if not self.arch.causal:
+        if not self.arch.takes_clips:
             raise UsageError(f"{self.arch.family} is an image model and has no steps. Use encode and decode.")
         _shapes.check_tensor(x, name)
         if x.ndim != 5:
@@ -355,9 +424,7 @@ class Autoencoder(Network):
                 f"The config has {len(statistics.mean)} latents_mean and {len(statistics.std)} latents_std "
                 f"for {channels} latent channels."
             )
-        if conditioning and getattr(self.arch, "invert_scale_latents", False):
-            return dataclasses.replace(statistics, scale=1 / statistics.scale)
-        return statistics
+        return self.arch.for_conditioning(statistics) if conditioning else statistics
 
     def _tied_to_encoder(self, y: Tensor) -> Tensor:
         """DDP waits for a gradient of every trainable weight, so the idle encoder gets zeros."""
@@ -368,7 +435,9 @@ class Autoencoder(Network):
         return y + torch.stack([p[:0].sum().float() for p in weights]).sum().to(y) if weights else y
 
 
-def checked_options(max_memory: Budget, wrap: Wrap = None, group: Any = None, output_device: Device = None) -> Options:
+def checked_options(
+    max_memory: Budget, wrap: Wrap = None, group: Any = None, output_device: Device = None, window: Window = None
+) -> Options:
     if wrap not in WRAPS:
         raise UsageError(f"wrap must be one of {WRAPS}, not {wrap!r}.")
-    return Options(None if max_memory is None else parse_bytes(max_memory), wrap, group, output_device)
+    return Options(None if max_memory is None else parse_bytes(max_memory), wrap, group, output_device, window)

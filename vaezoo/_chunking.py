@@ -1,9 +1,7 @@
 """How a clip is cut into chunks in time, and how many frames each chunk gives."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-from ._errors import ShapeError
+from typing import ClassVar, Literal, NamedTuple
 
 Direction = Literal["encode", "decode"]
 
@@ -27,10 +25,14 @@ class Timing:
     """Frames for each latent frame after the first."""
     free = False
     """True if the result is the same however the clip is cut."""
-    grows = False
-    """True if the cache gets longer with every chunk."""
+    growing_entries: ClassVar[tuple[str, ...]] = ()
+    """How the keys end of those entries of the cache that get longer with every chunk."""
     span = 1
     """The fewest latent frames for which a chunk is worth its cost."""
+
+    @property
+    def grows(self) -> bool:
+        return bool(self.growing_entries)
 
     def chunks(self, direction: Direction, frames: int, first: bool, span: int, ends: bool) -> list[Chunk]:
         """`ends` says that no frames follow. The other arguments are those of `sizes`."""
@@ -126,35 +128,3 @@ class Causal(Timing):
         if direction == "decode" or not frames:
             return frames
         return frames + (first - frames) % self.factor if ends else frames - (frames - first) % self.factor
-
-
-@dataclass(frozen=True)
-class Scheduled(Timing):
-    """Chunks of a fixed length, the first taking the remainder. The cuts are part of the model's definition."""
-
-    encode_length: int = 8
-    decode_length: int = 2
-
-    def later(self, direction: Direction) -> int:
-        return self.encode_length if direction == "encode" else self.decode_length
-
-    def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
-        length = self.later(direction)
-        return [frames] if frames < 2 * length else [length + frames % length] + [length] * (frames // length - 1)
-
-    def output(self, direction: Direction, frames: int, first: bool) -> int:
-        if direction == "encode":
-            return -(-frames // self.factor)
-        return (frames - frames % 2) * self.factor + frames % 2
-
-    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
-        length = self.later(direction)
-        if not first and frames % length:
-            raise ShapeError(
-                f"This model's result depends on its chunks: after the first, each step must {direction} a multiple "
-                f"of {length} frames, not {frames}. Give the remainder to the first step."
-            )
-        return frames
-
-    def can_continue(self, direction: Direction, frames: int) -> bool:
-        return frames >= self.later(direction)

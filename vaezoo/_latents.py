@@ -1,6 +1,6 @@
 """The posterior, and the statistics that take latents to and from what a diffusion model sees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Posterior(NamedTuple):
 
     def sample(self, generator: torch.Generator | Sequence[torch.Generator] | None = None) -> Tensor:
         """Draw latents, from one generator or one per sample. A CPU generator works on any device."""
-        return self.mean + self.std * _noise(self.mean, generator)
+        return self.mean + self.std * standard_normal(self.mean, generator)
 
     def kl(self) -> Tensor:
         """The KL divergence from the standard normal, of shape (B,), summed in float32 or wider."""
@@ -66,14 +66,24 @@ def posterior_of(moments: Tensor, variational: bool) -> Posterior:
     return Posterior(mean, logvar.clamp_(*LOGVAR_RANGE) if in_place else logvar.clamp(*LOGVAR_RANGE))
 
 
-def _noise(like: Tensor, generator: torch.Generator | Sequence[torch.Generator] | None) -> Tensor:
+def standard_normal(like: Tensor, generator: torch.Generator | Sequence[torch.Generator] | None) -> Tensor:
     if generator is None:
         return torch.randn(like.shape, dtype=like.dtype, device=like.device)
     if isinstance(generator, torch.Generator):
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
     if len(generator) != like.shape[0]:
         raise ShapeError(f"Got {len(generator)} generators for a batch of {like.shape[0]}.")
-    return torch.cat([_noise(like[:1], one) for one in generator])
+    return torch.cat([standard_normal(like[:1], one) for one in generator])
+
+
+def unrounded(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """What `Module.to` does to a tensor, without the rounding to half precision. For statistics that are buffers."""
+
+    def converted(values: Tensor) -> Tensor:
+        result = convert(values)
+        return values.to(result.device) if result.is_floating_point() and result.itemsize < 4 else result
+
+    return converted
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ import torch
 from ._autoencoder import Autoencoder
 from ._checkpoints import files, folders, hub
 from ._checkpoints.checkpoint import Checkpoint
+from ._checkpoints.settings import Claims
 from ._errors import NotFoundError, UsageError
-from ._families import arch_of, build
+from ._families.family import arch_of
 from ._registry import DATA, RECORDS, Record, record_of, suggestion
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -27,7 +28,7 @@ class CheckpointInfo:
     """What `inspect` finds."""
 
     family: str
-    """"kl", "wan", "cogvideox" or "dc"."""
+    """As `vaezoo list` shows it, such as "kl" or "wan"."""
     layout: str
     dtype: torch.dtype
     """That of most weights."""
@@ -61,6 +62,7 @@ def load(
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
     force_download: bool = False,
+    ema: bool = False,
 ) -> Autoencoder:
     """Load a model, in eval mode.
 
@@ -78,14 +80,15 @@ def load(
         cache_dir: Instead of the usual hub cache.
         local_files_only: Use the cache, and no network.
         force_download: Download even what is cached.
+        ema: Take the averaged weights of a training checkpoint.
 
     Raises:
         CheckpointError: With the file and the cause.
     """
     place = usable_device(device)
-    precision = None if dtype == "auto" else _dtype(dtype)
+    precision = None if dtype == "auto" else floating_dtype(dtype)
     online = dict(zip(HUB_OPTIONS, (revision, token, cache_dir, local_files_only, force_download)))
-    label, checkpoint = _open(source, like, config, subfolder, variant, online)
+    label, checkpoint = open_checkpoint(source, like, config, subfolder, variant, online, ema)
     with files.blaming(label):
         return checkpoint.load(place, precision)
 
@@ -102,7 +105,7 @@ def inspect(
     """Check a checkpoint and describe it without reading its weights. The arguments are those of `load`."""
     if unknown := sorted(set(hub_options) - set(HUB_OPTIONS)):
         raise UsageError(f"inspect has no argument {unknown[0]!r}.")
-    checkpoint = _open(source, like, config, subfolder, variant, hub_options)[1]
+    checkpoint = open_checkpoint(source, like, config, subfolder, variant, hub_options)[1]
     model, elements = checkpoint.model, collections.Counter[torch.dtype]()
     for tensor in checkpoint.tensors.values():
         elements[tensor.dtype] += tensor.numel()
@@ -116,7 +119,7 @@ def inspect(
         spatial_factor=model.spatial_factor,
         temporal_factor=model.temporal_factor,
         parts=tuple(half for half in ("encoder", "decoder") if getattr(model, half) is not None),
-        has_statistics=model.arch.statistics() is not None or getattr(model, "bn", None) is not None,
+        has_statistics=model._statistics() is not None,
         candidates=checkpoint.candidates,
         config=model.arch.to_config(),
     )
@@ -140,26 +143,32 @@ def create(
     # Lists that only say "the usual block" for each stage follow a new number of stages.
     if isinstance(widths := overrides.get("block_out_channels"), list | tuple):
         usual = arch_of(config).to_config()
-        config |= {key: usual[key][:1] * len(widths) for key in ("down_block_types", "up_block_types")}
+        config |= {key: usual[key][:1] * len(widths) for key in ("down_block_types", "up_block_types") if key in usual}
     arch = arch_of(config | overrides)
     with torch.get_default_device() if device is None else usable_device(device):
-        model = build(arch)
-    return model if dtype is None else model.to(_dtype(dtype))
+        model = arch.build()
+    return model if dtype is None else model.to(floating_dtype(dtype))
 
 
-def _open(
-    source: Source, like: str | None, config: Config, subfolder: str | None, variant: str | None, online: dict[str, Any]
+def open_checkpoint(
+    source: Source,
+    like: str | None,
+    config: Config,
+    subfolder: str | None,
+    variant: str | None,
+    online: dict[str, Any],
+    ema: bool = False,
 ) -> tuple[str, Checkpoint]:
     record = None if like is None else record_of(like)
     overrides = dict(config) if isinstance(config, Mapping) else {} if config is None else _config_at(Path(config))
     if isinstance(source, Mapping):
-        label, container, stored = "The state dict", files.of_mapping(source), None
+        label, container, config, published = "The state dict", files.of_mapping(source), None, None
     else:
         found, published = _locate(source, subfolder, variant, online)
-        label, stored = str(found.weights), files.read_json(found.config) if found.config else None
-        container, record = files.open_file(found.weights), record or (None if stored else published)
+        label, config = str(found.weights), files.read_json(found.config) if found.config else None
+        container = files.open_file(found.weights)
     with files.blaming(label):
-        return label, Checkpoint(container, stored, overrides, record)
+        return label, Checkpoint(container, Claims(config, overrides, record, published, label), ema)
 
 
 def _config_at(path: Path) -> dict[str, Any]:
@@ -176,6 +185,8 @@ def _locate(
     if os.path.lexists(path):
         return folders.find_on_disk(path, subfolder, variant), None
     if isinstance(source, str) and (record := RECORDS.get(source)):
+        if record.url is not None:
+            return folders.Found(hub.download_url(record.url, online), None), record
         if record.repo is None:
             return folders.Found(DATA / f"{record.name}.safetensors", None), None
         return hub.download(record.repo, None, subfolder, variant, online), record
@@ -187,7 +198,8 @@ def _locate(
     file = inside if inside and inside.lower().endswith(folders.EXTENSIONS) else None
     found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
     published = hub.known(repo)
-    return found, published if published and published.original and file in (None, published.original[1]) else None
+    is_that_model = published and (file is None or (published.original and file == published.original[1]))
+    return found, published if is_that_model else None
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:
@@ -197,7 +209,7 @@ def usable_device(device: torch.device | str | None) -> torch.device:
         raise UsageError(f"The device {device!r} is not available: {str(error).splitlines()[0][:120]}") from None
 
 
-def _dtype(dtype: object) -> torch.dtype:
+def floating_dtype(dtype: object) -> torch.dtype:
     if dtype is None:
         return torch.float32
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:

@@ -9,35 +9,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._arch import Arch
 from ._atomic import replacing, sweep
 from ._autoencoder import Autoencoder
 from ._checkpoints import folders, mapping, metadata, tensorfile
-from ._checkpoints.checkpoint import check, skeleton
-from ._checkpoints.layouts import LAYOUTS
+from ._checkpoints.checkpoint import check, dtype_for, skeleton
 from ._checkpoints.recognize import unwrapped
+from ._checkpoints.settings import inferred
 from ._errors import CheckpointError, UsageError, WriteError
+from ._families.family import arch_of, families
+from ._loading import floating_dtype
 
 _SAFETENSORS = (".safetensors", ".sft")
 
 
-def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "diffusers") -> None:
+def save(
+    model: nn.Module, path: str | os.PathLike[str], layout: str = "diffusers", *, dtype: torch.dtype | None = None
+) -> None:
     """Write a model. An older one at `path` stays whole until the new one is.
 
     Args:
         model: An `Autoencoder`, perhaps inside DDP or `torch.compile`.
         path: A folder for the diffusers layout, or one file for any. A `.safetensors` file also carries the config
             and the latent statistics. `.pt`, `.pth`, `.bin` and `.ckpt` hold the tensors alone.
-        layout: "diffusers", or the family's own: "ldm" or "bfl", "wan", "sat", "efficientvit".
+        layout: "diffusers"; "comfyui" for whichever ComfyUI reads for this family; or one of the family's own, such as
+            "ldm" or "wan".
+        dtype: Store the weights in this. The model itself is not changed.
     """
     inner = (
         next((m for m in model.modules() if isinstance(m, Autoencoder)), None) if isinstance(model, nn.Module) else None
     )
     if inner is None:
         raise UsageError(f"save takes a vaezoo model, not {type(model).__name__}.")
-    path, own = Path(os.path.expanduser(path)), LAYOUTS[inner.arch.family]
-    if layout != "diffusers" and layout not in own:
-        choices = ", ".join(["diffusers", *own])
-        raise CheckpointError(f"The {inner.arch.family} family has no layout {layout!r}. It has: {choices}.")
+    path, family = Path(os.path.expanduser(path)), families()[inner.arch.family]
+    if layout not in (choices := dict.fromkeys(["diffusers", "comfyui", *family.layouts])):
+        raise CheckpointError(f"The {family.name} family has no layout {layout!r}. It has: {', '.join(choices)}.")
     single = path.suffix.lower() in folders.EXTENSIONS
     if path.exists() and path.is_dir() == single:
         raise WriteError(
@@ -45,42 +51,60 @@ def save(model: nn.Module, path: str | os.PathLike[str], layout: str = "diffuser
         )
     if layout != "diffusers" and not single:
         raise CheckpointError(f"{path}: the {layout} layout is one file. End its name with .safetensors.")
-    weights, config = _weights(inner), inner._config()
+    weights, arch = _weights(inner, None if dtype is None else floating_dtype(dtype))
+    config, layout = arch.to_config(), family.comfyui(arch) if layout == "comfyui" else layout
     if layout != "diffusers":
-        weights = mapping.to_theirs(weights, own[layout](weights, inner.arch))
+        weights = mapping.to_theirs(weights, family.layouts[layout](weights, arch))
     sweep(path.parent if single else path)
     if not single:
         _write_folder(path, weights, config)
         return
     with replacing(path) as temporary:
         if path.suffix.lower() in _SAFETENSORS:
-            tensorfile.write(temporary, weights, metadata.encode(config, layout))
+            tensorfile.write(temporary, weights, metadata.encode(config, layout) | family.metadata(arch, layout))
         else:
             _write_pickle(temporary, weights, nested=layout in ("ldm", "sat"))
 
 
-def _weights(model: Autoencoder) -> dict[str, Tensor]:
+def _weights(model: Autoencoder, dtype: torch.dtype | None) -> tuple[dict[str, Tensor], Arch]:
+    """With the architecture that describes them, which is not the config's if a layer was replaced by a wider one."""
     state: dict[str, Any] = {unwrapped(name): tensor for name, tensor in model.state_dict().items()}
+    arch = arch_of(model._config())
     try:
-        check(state, skeleton(model.arch, state).state_dict())
+        check(state, skeleton(arch, state).state_dict())
     except CheckpointError as error:
-        raise CheckpointError(f"The model {error}. Merge or remove adapters before saving.") from None
+        try:
+            arch = inferred(families()[arch.family], state, arch.to_config())
+            check(state, skeleton(arch, state).state_dict())
+        except CheckpointError:
+            raise CheckpointError(
+                f"The model {error}. No config describes it. Merge or remove any adapters before saving."
+            ) from None
     if any(tensor.is_meta for tensor in state.values()):
         raise CheckpointError("The model has weights on the meta device, and so no values to save.")
-    return {name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in state.items()}
+    state = {name: t.full_tensor() if hasattr(t, "full_tensor") else t for name, t in state.items()}
+    return {name: t.to(dtype_for(arch, name, t, dtype)) for name, t in state.items()}, arch
 
 
 def _write_folder(folder: Path, weights: dict[str, Tensor], config: dict[str, Any]) -> None:
     if config.get("scaling_factor", config.get("latents_mean", 0)) is None:
         message = f"{folder}: the latent statistics are unknown, and pipelines need them. Load the model with like=."
         warnings.warn(message, stacklevel=3)
-    # Both files are on disk before either replaces its predecessor.
-    with replacing(folder / folders.CONFIG) as settings:
-        settings.write_text(json.dumps(config, indent=2) + "\n")
-        with replacing(folder / f"{folders.STEM}.safetensors") as temporary:
-            tensorfile.write(temporary, weights, metadata.encode(config, "diffusers"))
+    _finish_folder(folder)
+    with replacing(folder / f"{folders.STEM}.safetensors") as temporary:
+        tensorfile.write(temporary, weights, metadata.encode(config, "diffusers"))
+        with replacing(folder / folders.NEXT_CONFIG) as settings:
+            settings.write_text(json.dumps(config, indent=2) + "\n")
+    _finish_folder(folder)
+
+
+def _finish_folder(folder: Path) -> None:
+    """The last steps of a save, whether of this one or of one that was killed."""
+    if (staged := folders.unfinished_config(folder)) is None:
+        return
     # diffusers would prefer the shards of an older model.
     (folder / f"{folders.STEM}.safetensors.index.json").unlink(missing_ok=True)
+    os.replace(staged, folder / folders.CONFIG)
 
 
 def _write_pickle(path: Path, weights: dict[str, Tensor], nested: bool) -> None:

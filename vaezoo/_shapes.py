@@ -23,9 +23,11 @@ def check_tensor(x: object, name: str) -> None:
 
 
 def check_axes(arch: Arch, shape: Shape, channels: int, name: str) -> None:
-    if len(shape) != 4 and not (arch.causal and len(shape) == 5):
-        forms = "(B, C, H, W) or (B, C, T, H, W)" if arch.causal else "(B, C, H, W)"
+    if len(shape) != 4 and not (arch.has_frame_axis and len(shape) == 5):
+        forms = "(B, C, H, W) or (B, C, T, H, W)" if arch.takes_clips else "(B, C, H, W)"
         raise ShapeError(f"The {name} must have the axes {forms}, but got the shape {shape}.")
+    if len(shape) == 5 and shape[2] > 1 and not arch.takes_clips:
+        raise ShapeError(f"This model takes a single frame, but the {name} of shape {shape} have {shape[2]}.")
     if shape[1] != channels:
         raise ShapeError(f"This model takes {name} with {channels} channels, but the shape {shape} has {shape[1]}.")
     for size in shape:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import vaezoo
 
-LAYOUTS = ("diffusers", "ldm", "bfl", "wan", "sat", "efficientvit")
+LAYOUTS = ("diffusers", "ldm", "bfl", "wan", "sat", "efficientvit", "ltx", "hunyuan", "taesd", "taehv", "comfyui")
 DTYPES = {
     "fp64": "float64",
     "fp32": "float32",
@@ -43,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--dtype", choices=DTYPES.values(), type=lambda name: DTYPES.get(name, name), help="default: as stored"
     )
+    sub.add_argument("--ema", action="store_true", help="take the averaged weights of a training checkpoint")
     sub.add_argument("--force", action="store_true", help="overwrite DST")
 
     sub = command("inspect", "say what a checkpoint is, without reading its weights", "SRC")

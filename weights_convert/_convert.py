@@ -16,6 +16,6 @@ def run(args: Namespace) -> int:
     if occupied and not args.force:
         raise vaezoo.UsageError(f"{args.dst}: exists already. Pass --force to overwrite it.")
     dtype: Any = getattr(torch, args.dtype) if args.dtype else "auto"
-    vaezoo.save(vaezoo.load(args.src, dtype=dtype, like=args.like, config=args.config), target, args.to)
+    vaezoo.save(vaezoo.load(args.src, dtype=dtype, like=args.like, config=args.config, ema=args.ema), target, args.to)
     print(f"wrote {args.dst} in the {args.to} layout")
     return 0

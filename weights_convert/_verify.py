@@ -41,7 +41,13 @@ def _outputs(vae: vaezoo.Autoencoder) -> list[Tensor]:
         x = _input(1, vae.pixel_channels, *[9] * vae.causal, 2 * side, 3 * side)
         results += vae.encode(x, pad=True)
     if vae.decoder is not None:
-        results.append(vae.decode(_input(1, vae.latent_channels, *[3] * vae.causal, 2, 3), clamp=False))
+        results.append(
+            vae.decode(
+                _input(1, vae.latent_channels, *[3] * vae.causal, 2, 3),
+                clamp=False,
+                generator=torch.Generator().manual_seed(0),
+            )
+        )
     return results
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from tests.zoo import SMALL, close, gradients, latents, loss_of, oracle, pixels, same_gradients, small
+from tests.zoo import IN_DIFFUSERS, close, gradients, latents, loss_of, oracle, pixels, same_gradients, small
 
 ATTENDING = {
     "down_block_types": ("DownEncoderBlock2D", "AttnDownEncoderBlock2D", "AttnDownEncoderBlock2D"),
     "up_block_types": ("AttnUpDecoderBlock2D", "UpDecoderBlock2D", "AttnUpDecoderBlock2D"),
 }
 OPTIONS = [
-    *((kind, {}) for kind in SMALL),
+    *((kind, {}) for kind in IN_DIFFUSERS),
     *((kind, {"act_fn": name}) for kind in ("kl", "cogvideox") for name in ("swish", "Mish", "gelu", "relu")),
     ("kl", ATTENDING),
     ("kl", {"in_channels": 1, "out_channels": 5, "latent_channels": 3, "layers_per_block": 2, "norm_num_groups": 2}),
@@ -36,6 +36,34 @@ OPTIONS = [
     ("dc", {"encoder_block_types": "EfficientViTBlock", "decoder_block_types": "ResBlock", "attention_head_dim": 6}),
     ("dc", {"decoder_norm_types": "batch_norm", "decoder_act_fns": ("gelu", None, "mish")}),
     ("dc", {"decoder_block_out_channels": (4, 8, 32), "attention_head_dim": 16, "downsample_block_type": "conv"}),
+    ("qwen21", {"is_residual": False, "in_channels": 3, "out_channels": 3}),
+    ("qwen21", {"patch_size": 2, "in_channels": 16, "out_channels": 16, "temperal_downsample": (False, True)}),
+    ("taesd", {"act_fn": "gelu", "upsample_fn": "bilinear", "latent_channels": 16, "num_decoder_blocks": (2, 0, 1)}),
+    ("ltx", {"decoder_causal": True, "timestep_conditioning": False, "upsample_residual": (False, True)}),
+    ("ltx", {"decoder_inject_noise": (True, False, True)}),
+    ("ltx-strided", {"encoder_causal": False, "patch_size": 1, "resnet_norm_eps": 0.1}),
+    (
+        "ltx2",
+        {
+            "encoder_spatial_padding_mode": "reflect",
+            "decoder_spatial_padding_mode": "zeros",
+            "timestep_conditioning": True,
+        },
+    ),
+    (
+        "ltx2",
+        {
+            "downsample_type": ("spatial", "temporal"),
+            "upsample_type": ("temporal", "spatial"),
+            "upsample_residual": (False, False),
+        },
+    ),
+    ("hunyuan", {"block_out_channels": (8, 8, 16, 16), "spatial_compression_ratio": 8, "act_fn": "mish"}),
+    ("hunyuan", {"mid_block_add_attention": False, "spatial_compression_ratio": 2}),
+    (
+        "hunyuan15",
+        {"temporal_compression_ratio": 2, "downsample_match_channel": False, "upsample_match_channel": False},
+    ),
 ]
 
 
@@ -43,17 +71,22 @@ OPTIONS = [
 def test_small_models_match_diffusers(kind, options):
     vae = small(kind, **options)
     theirs = oracle(vae)
-    for frames, latent_frames in [(1, 1), (17, 5)] if vae.causal else [(None, None)]:
+    theirs.use_framewise_encoding = theirs.use_framewise_decoding = False
+    theirs.use_slicing = kind == "hunyuan15"  # It cannot take a batch.
+    timesteps = [torch.tensor([0.05, 0.3])] * getattr(vae.arch, "timestep_conditioning", False)
+    for frames, latent_frames in [(1, 1), (17, 5)] if vae.causal else [(1, 1)]:
         x, z = pixels(vae, frames), latents(vae, latent_frames)
         with torch.no_grad():
-            encoded, decoded = theirs.encode(x)[0], theirs.decode(z).sample
-        for recording in (False, True):  # In bands, and plain.
+            torch.manual_seed(5)
+            encoded, decoded = theirs.encode(x)[0], theirs.decode(z, *timesteps).sample
+        for recording in (False, True):  # In bands, and whole.
             with torch.set_grad_enabled(recording):
                 posterior = vae.encode(x)
                 close(posterior.mean, encoded.mean if hasattr(encoded, "logvar") else encoded)
                 if hasattr(encoded, "logvar"):
                     close(posterior.logvar, encoded.logvar)
-                close(vae.decode(z), decoded)
+                torch.manual_seed(5)
+                close(vae.decode(z, timestep=timesteps[0] if timesteps else None), decoded)
 
 
 @pytest.mark.parametrize("frames", [2, 3, 4, 6, 7])
@@ -63,10 +96,10 @@ def test_cogvideox_decodes_any_length_as_diffusers_does(frames, no_grad):
     close(vae.decode(z), oracle(vae).decode(z).sample)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc-bn"])
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc-bn", "ltx-strided", "ltx2", "hunyuan", "hunyuan15"])
 def test_gradients_match_diffusers(kind):
     vae = small(kind).train()
-    theirs, x = oracle(vae).train(), pixels(vae)
+    theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17, batch=1 if kind == "hunyuan15" else 2)
     loss_of(vae(x)[0]).backward()
     loss_of(theirs(x).sample).backward()
     same_gradients(gradients(vae), gradients(theirs))

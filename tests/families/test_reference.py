@@ -10,23 +10,29 @@ from safetensors.torch import load_file
 import vaezoo
 from tests.conftest import REFERENCE
 from tests.zoo import close
-from vaezoo._checkpoints import files, layouts, mapping
+from vaezoo._checkpoints import files, mapping
 from vaezoo._checkpoints.checkpoint import Checkpoint
-from vaezoo._families import arch_of
+from vaezoo._checkpoints.settings import Claims
+from vaezoo._families.family import arch_of, families
 from vaezoo._registry import RECORDS
 
 
-def cases(folder):
-    return pytest.mark.parametrize("name", sorted(p.stem for p in (REFERENCE / folder).glob("*")) or ["absent"])
+def files_in(folder):
+    return {path.stem: path for root in (REFERENCE, REFERENCE / "more") for path in sorted((root / folder).glob("*"))}
 
 
-def manifest(reference, name):
-    return json.loads((reference / "manifests" / f"{name}.json").read_text())["tensors"]
+def cases(folder, slow=()):
+    marked = [pytest.param(name, marks=[pytest.mark.slow] * name.startswith(slow)) for name in files_in(folder)]
+    return pytest.mark.parametrize("name", marked or ["absent"])
+
+
+def manifest(name):
+    return json.loads(files_in("manifests")[name].read_text())["tensors"]
 
 
 @cases("configs")
 def test_every_published_config_has_its_record(reference, name):
-    published = json.loads((reference / "configs" / f"{name}.json").read_text())
+    published = json.loads(files_in("configs")[name].read_text())
     assert arch_of(RECORDS[name].config) == arch_of(published)
 
 
@@ -41,29 +47,38 @@ def test_a_record_describes_its_model(name):
 @cases("manifests")
 def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, name):
     model, _, layout = name.rpartition(".")
-    shapes = manifest(reference, name)
+    shapes = manifest(name)
     container = files.Container({key: torch.empty(shape, device="meta") for key, shape in shapes.items()}, {})
-    checkpoint = Checkpoint(container, None, {}, None)
+    checkpoint = Checkpoint(container, Claims())
+    assert [f.name for f in families().values() if f.claims(container.tensors)] == [checkpoint.model.arch.family]
     assert model in checkpoint.candidates
     weights = vaezoo.create(model, device="meta").state_dict()
     assert {k: v.shape for k, v in checkpoint.model.state_dict().items()} == {k: v.shape for k, v in weights.items()}
     if layout != "diffusers-legacy":
         if layout != "diffusers":
             arch = checkpoint.model.arch
-            weights = mapping.to_theirs(weights, layouts.LAYOUTS[arch.family][layout](weights, arch))
-        assert {key: list(tensor.shape) for key, tensor in weights.items()} == shapes
+            weights = mapping.to_theirs(weights, families()[arch.family].layouts[layout](weights, arch))
+        unread = families()[checkpoint.model.arch.family].unread
+        assert {key: list(tensor.shape) for key, tensor in weights.items()} == {
+            k: v for k, v in shapes.items() if k not in unread
+        }
 
 
-@cases("golden")
+@cases("golden", slow=("ltx", "hunyuan", "qwen-image-2.1", "wan2.2", "dc-ae-f64", "dc-ae-f128"))
 def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_grad):
-    path = reference / "golden" / f"{name}.safetensors"
+    path = files_in("golden")[name]
     with safe_open(path, "pt") as file:
         about, golden = file.metadata(), load_file(path)
-    vae = vaezoo.load(synth.state_dict(manifest(reference, about["manifest"])), like=about["config"])
+    vae = vaezoo.load(synth.state_dict(manifest(about["manifest"])), like=about["config"])
     for case in about["cases"].split(","):
         posterior, z = vae.encode(golden[f"{case}.x"]), golden[f"{case}.z"]
         results = {"mean": posterior.mean, "latent": posterior.mean, "logvar": posterior.logvar}
-        results["decoded"] = unclamped = vae.decode(z, clamp=False)
+        results["decoded"] = unclamped = vae.decode(z, clamp=False, timestep=golden.get(f"{case}.timestep"))
+        if vae.arch.usual_window and f"diffusers.{case}.decoded" in golden:
+            close(vae.decode(z, window=(16, 12)), golden.pop(f"diffusers.{case}.decoded"), 1e-4)
+            windowed = vae.encode(golden[f"{case}.x"], window=(16, 12))
+            close(windowed.mean, golden.pop(f"diffusers.{case}.mean"), 1e-4)
+            close(windowed.logvar, golden.pop(f"diffusers.{case}.logvar"), 1e-4)
         if f"{case}.normalized" in golden:
             results["normalized"] = vae.normalize(golden[f"{case}.mean"])
         if f"diffusers.{case}.decoded" in golden:
@@ -71,7 +86,7 @@ def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_gra
             if vae.arch.clamps:
                 close(unclamped, golden[f"{case}.decoded"], 1e-4)
         for key in (key.partition(".")[2] for key in golden if key.startswith(f"{case}.")):
-            if key not in ("x", "z"):
+            if key not in ("x", "z", "timestep"):
                 close(results[key], golden.get(f"diffusers.{case}.{key}", golden[f"{case}.{key}"]), 1e-4)
         if f"diffusers.{case}.mean" in golden:  # The original was recorded on the clip as one chunk.
             close(vae.encoder(golden[f"{case}.x"])[0].chunk(2, 1)[0], golden[f"{case}.mean"], 1e-4)

@@ -1,5 +1,10 @@
 """Real diffusers pipelines, built small, give the same picture with our class as with theirs."""
 
+import logging
+import subprocess
+import sys
+
+import accelerate
 import diffusers as d
 import pytest
 import torch
@@ -125,6 +130,32 @@ def sana_video():
     return d.SanaImageToVideoPipeline, vae, parts, SANA_CALL | {"frames": 5}
 
 
+def tiny():
+    kind, _, parts, call = sd()
+    vae = small("taesd")
+    vae.decoder.layers[-1].bias.data.copy_(torch.tensor([0.3, 0.5, 0.7]))  # Else the picture is black.
+    return kind, vae, parts, call
+
+
+def ltx():
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 8, "cross_attention_dim": 32, "caption_channels": 32}
+    parts = {"transformer": d.LTXVideoTransformer3DModel(8, 8, num_layers=1, **sizes), "scheduler": flow()}
+    call = UNGUIDED | SIZE | {"prompt_attention_mask": MASK, "num_frames": 9, "decode_timestep": 0.05}
+    return d.LTXImageToVideoPipeline, small("ltx"), parts, call
+
+
+def hunyuan():
+    sizes = {"text_embed_dim": 32, "pooled_projection_dim": 32, "rope_axes_dim": (2, 4, 4), "patch_size": 1}
+    transformer = d.HunyuanVideoTransformer3DModel(8, 4, 2, 10, 1, 1, 1, **sizes)
+    call = UNGUIDED | SIZE | {"prompt_attention_mask": MASK, "pooled_prompt_embeds": POOLED, "num_frames": 21}
+    return (
+        d.HunyuanSkyreelsImageToVideoPipeline,
+        small("hunyuan"),
+        {"transformer": transformer, "scheduler": flow()},
+        call | {"true_cfg_scale": 1.0},
+    )
+
+
 def build(recipe, convert=lambda vae: vae):
     torch.manual_seed(0)
     kind, vae, parts, call = recipe()
@@ -143,13 +174,26 @@ def ours_from(theirs):
     return vae
 
 
+@pytest.fixture
+def complaints():
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("diffusers").addHandler(handler)
+    yield lines
+    logging.getLogger("diffusers").removeHandler(handler)
+
+
 def picture(pipe, call):
     settings = {"image": PICTURE, "num_inference_steps": 2, "output_type": "pt"}
     return pipe(**(settings | call), generator=torch.Generator().manual_seed(0))[0]
 
 
-@pytest.mark.parametrize("recipe", [sd, sdxl, sd3, flux1, flux2, qwen, wan21, wan22, cogvideox, sana, sana_video])
-def test_a_pipeline_gives_the_same_result_and_reloads(recipe, tmp_path):
+@pytest.mark.parametrize(
+    "recipe", [sd, sdxl, sd3, flux1, flux2, qwen, wan21, wan22, cogvideox, sana, sana_video, tiny, ltx, hunyuan]
+)
+def test_a_pipeline_gives_the_same_result_and_reloads(recipe, tmp_path, complaints):
+    if recipe is sana_video and not hasattr(d, "SanaImageToVideoPipeline"):
+        pytest.skip("This diffusers lacks the pipeline.")
     pipe, call = build(recipe)
     expected, weight = picture(pipe, call), next(pipe.vae.decoder.parameters())
     assert expected.std() > 0.01
@@ -164,6 +208,10 @@ def test_a_pipeline_gives_the_same_result_and_reloads(recipe, tmp_path):
         tmp_path, **{name: None for name, part in pipe.components.items() if part is None}
     )
     assert isinstance(reloaded.vae, vaezoo.Autoencoder)
+    # diffusers itself complains about a tiny model in the place of an AutoencoderKL, and drops it in from_pipe.
+    if recipe is not tiny:
+        assert not [line for line in complaints if "vae" in line and "type" in line]
+        assert type(pipe).from_pipe(pipe).vae is pipe.vae
     close(picture(reloaded, call), expected, 1e-4)
 
 
@@ -190,15 +238,36 @@ def test_swap_keeps_the_dtype_and_the_switches():
     assert not (vae.training or any(p.requires_grad for p in vae.parameters()))
 
 
-@pytest.mark.parametrize("trouble", ["AutoencoderTiny", "hooked"])
+@pytest.mark.parametrize("trouble", ["VQModel", "hooked"])
 def test_a_swap_that_cannot_work_changes_nothing(trouble):
     pipe = build(sd)[0]
     if trouble == "hooked":
-        pipe.vae.enable_layerwise_casting()
+        pipe.vae.decoder.register_forward_hook(lambda *_: None)
     else:
-        pipe.vae = d.AutoencoderTiny()
+        pipe.vae = d.VQModel()
     old, config = pipe.vae, dict(pipe.config)
     with pytest.raises(vaezoo.UsageError, match=trouble):
         vaezoo.diffusers.swap(pipe)
     assert pipe.vae is old
     assert dict(pipe.config) == config
+
+
+@pytest.mark.parametrize("recipe", [flux1, qwen])
+@pytest.mark.parametrize("switch", ["model", "sequential"])
+def test_swap_works_after_a_pipeline_was_offloaded(recipe, switch):
+    pipe, call = build(recipe)
+    expected = picture(pipe, call)
+    if switch == "model":
+        pipe.enable_model_cpu_offload(device="cpu")
+    else:  # What enable_sequential_cpu_offload does. That cannot take a CPU as its device.
+        accelerate.cpu_offload(pipe.vae, torch.device("cpu"))
+    vae = vaezoo.diffusers.swap(pipe).vae
+    for _ in range(2):
+        close(picture(pipe, call), expected, 1e-4)
+    assert isinstance(vae, vaezoo.Autoencoder) and hasattr(vae, "_hf_hook")
+    assert not vae.explain("decode", (1, vae.latent_channels, 8, 8)).slow_layers
+
+
+@pytest.mark.slow
+def test_the_swap_in_is_an_attribute_of_the_package():
+    subprocess.run([sys.executable, "-c", "import vaezoo; vaezoo.diffusers.swap"], check=True)

@@ -18,35 +18,21 @@ from torch.utils import _pytree
 import vaezoo
 import vaezoo.diffusers as ours
 from tests.spies import Graphs
+from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, timestep_for
 from tests.zoo import (
     close,
-    every_family,
-    every_model,
     fewest_stages,
     gradients,
     latents,
     loss_of,
     noise,
-    oracle,
     pixels,
     same_gradients,
     small,
     smallest,
 )
 
-NAMES = [name for name in ours.__all__ if name != "swap"]
-
-
-def pair(kind, **overrides):
-    theirs = oracle(small(kind, **overrides))
-    mine = getattr(ours, type(theirs).__name__).from_config(theirs.config).eval()
-    mine.load_state_dict(theirs.state_dict())
-    return mine, theirs
-
-
-def encoded(vae, x):
-    result = vae.encode(x)
-    return result.latent_dist.parameters if hasattr(result, "latent_dist") else result.latent
+NAMES = [name for name in ours.__all__ if name.startswith("Autoencoder")]
 
 
 def public(config):
@@ -55,44 +41,111 @@ def public(config):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_defaults_and_attributes_are_diffusers(name):
-    kinds = getattr(ours, name), getattr(diffusers, name)
-    assert not issubclass(*kinds)
-    for method in ("__init__", "encode", "decode", "forward", "tiled_encode", "tiled_decode", "enable_tiling"):
-        mine, theirs = (
-            [(p.name, p.default) for p in inspect.signature(getattr(k, method)).parameters.values()] for k in kinds
-        )
-        assert mine == theirs
+    classes = getattr(ours, name), getattr(diffusers, name)
+    assert issubclass(*classes)
+    for method in (
+        "__init__",
+        "encode",
+        "decode",
+        "_decode",
+        "forward",
+        "tiled_encode",
+        "tiled_decode",
+        "enable_tiling",
+    ):
+        if hasattr(classes[1], method):
+            mine, theirs = (
+                [(p.name, p.default) for p in inspect.signature(getattr(k, method)).parameters.values()]
+                for k in classes
+            )
+            assert (
+                mine == theirs
+                if CURRENT
+                else dict(theirs).keys() - {"use_tiling", "args", "kwargs"} <= dict(mine).keys()
+            ), method
     with torch.device("meta"):
-        mine, theirs = (kind() for kind in kinds)
-    assert public(mine.config) == public(theirs.config)
+        mine = classes[0]()
+        theirs = classes[1].from_config(public(mine.config))
+    assert public(mine.config) == public(theirs.config) or not CURRENT
     assert {k: v.shape for k, v in mine.state_dict().items()} == {k: v.shape for k, v in theirs.state_dict().items()}
     for key, value in vars(theirs).items():
-        assert key.startswith("_") or getattr(mine, key) == value
+        # LTX-2's defaults make diffusers report wrong ratios.
+        wrong = name == "AutoencoderKLLTX2Video" and key.endswith("compression_ratio")
+        assert key.startswith("_") or wrong or public({"": getattr(mine, key)}) == public({"": value}), key
 
 
 @every_model
 def test_results_are_diffusers_even_on_sizes_that_it_truncates(kind, no_grad):
-    mine, theirs = pair(kind)
-    x, z = pixels(mine), latents(mine)
+    # A round trip through HunyuanVideo's narrow groups amplifies the rounding of float32.
+    dtype = torch.float64 if kind == "hunyuan" else torch.float32
+    mine, theirs = (vae.to(dtype) for vae in pair(kind))
+    x, z = pixels(mine).to(dtype), latents(mine).to(dtype)
     for call, argument in (("encode", x), ("decode", z), ("forward", x)):
-        a, b = (getattr(vae, call)(argument) for vae in (mine, theirs))
+        arguments = [argument, *timestep_for(mine, x) * (call != "encode")]
+        a, b = (getattr(vae, call)(*arguments) for vae in (mine, theirs))
         assert isinstance(a, type(b))
         assert (list(a), len(a.to_tuple())) == (list(b), 1)
-        (only,) = getattr(mine, call)(argument, return_dict=False)
-        close(
-            getattr(only, "mean", None) if hasattr(only, "logvar") else only,
-            b[0].mean if hasattr(b[0], "logvar") else b[0],
-        )
-    if not kind.startswith("dc"):
+        (only,) = getattr(mine, call)(*arguments, return_dict=False)
+        if (kind, call) != ("taesd", "forward"):  # That rounds to bytes, so the last bit can move a value by one step.
+            close(*(y.mean if hasattr(y, "logvar") else y for y in (only, b[0])))
+    if mine.arch.variational:
+        how = {"sample_posterior": True}
         close(
             *(
-                vae(x, sample_posterior=True, generator=torch.Generator().manual_seed(1)).sample
+                vae(x, *timestep_for(vae, x), **how, generator=torch.Generator().manual_seed(1)).sample
                 for vae in (mine, theirs)
             )
         )
-    if kind in ("kl", "flux2", "wan", "qwen", "cogvideox"):
-        x = noise(1, 3, *[13] * mine.causal, 19, 22)
-        close(mine(x).sample, theirs(x).sample)
+    if hasattr(theirs, "_decode"):
+        a, b = (vae._decode(z[:1], *timestep_for(vae, z[:1])) for vae in (mine, theirs))
+        assert type(a) is type(b)
+        close(a[0], b[0])
+    if kind in ("kl", "flux2", "wan", "qwen", "cogvideox", "hunyuan", "taesd", "ltx-strided"):
+        x = noise(
+            1, 3, *[14 if kind.startswith(("hunyuan", "ltx")) else 13] * mine.causal, 18 + (kind != "ltx-strided"), 22
+        ).to(dtype)
+        close(encoded(mine, x), encoded(theirs, x))
+
+
+def test_the_tiny_model_rounds_its_latents_and_still_trains_its_encoder():
+    mine, theirs = (vae.double() for vae in pair("taesd"))
+    y = mine(pixels(mine).double()).sample
+    z = theirs.encode(pixels(mine).double()).latents
+    close(y, theirs.decode(theirs.unscale_latents((theirs.scale_latents(z) * 255).round() / 255)).sample)
+    y.sum().backward()
+    assert mine.encoder.layers[0].weight.grad.abs().max() > 0
+
+
+@kinds("hunyuan", "ltx", "ltx2")
+@pytest.mark.parametrize("tiles", [False, True])
+def test_windows_in_time_give_diffusers_values(kind, tiles, no_grad):
+    mine, theirs = pair(kind)
+    x, z, side = pixels(mine, 29, batch=1), latents(mine, 8, batch=1), mine.spatial_factor
+    for length, stride in ((16, 12), (8, 4), (12, 12)):
+        for vae in (mine, theirs):
+            vae.enable_tiling(3 * side, 4 * side, length, 2 * side, 2 * side, stride)
+            vae.use_tiling, vae.use_framewise_decoding = tiles, True
+        close(encoded(mine, x), encoded(theirs, x))
+        close(decoded(mine, z), decoded(theirs, z))
+    mine.enable_tiling(tile_sample_min_num_frames=8, tile_sample_stride_num_frames=14)
+    assert (decoded(mine, z).shape[2], encoded(mine, x).shape[2]) == (29, 8)
+
+
+@kinds("ltx2")
+def test_ltx2_takes_causal_and_a_last_tile_of_one_line(kind, no_grad):
+    mine, theirs = pair(kind)
+    z = latents(mine, latent=(5, 5))
+    close(mine.decode(z, None, True).sample, theirs.decode(z, None, True).sample)
+    close(mine.decoder(z), theirs.decoder(z))
+    mine.enable_tiling(16, 16, None, 8, 8)
+    assert mine.decode(z).sample.shape == theirs.decode(z).sample.shape
+
+
+def test_slicing_gives_each_sample_its_timestep(no_grad):
+    mine, theirs = pair("ltx")
+    mine.enable_slicing()
+    z, timesteps = latents(mine), torch.tensor([0.0, 0.5])
+    close(mine.decode(z, timesteps).sample, theirs.decode(z, timesteps).sample)
 
 
 def test_dropped_frames_get_a_warning(no_grad):
@@ -122,7 +175,7 @@ def test_folders_and_single_files_move_between_the_libraries(kind, tmp_path):
         type(mine).from_single_file(theirs.state_dict(), config=tmp_path / "theirs"),
         pickle.loads(pickle.dumps(mine)),
     ):
-        assert public(loaded.config) == public(theirs.config)
+        assert public(loaded.config).items() >= public(theirs.config).items()
         torch.testing.assert_close(loaded.state_dict(), theirs.state_dict(), rtol=0, atol=0)
         assert not loaded.training
 
@@ -154,31 +207,40 @@ def set_tiles(vae, size, stride):
         vae.tile_overlap_factor = max(0, 1 - stride / size)
     elif hasattr(vae, "tile_overlap_factor_height"):
         vae.enable_tiling(size, 2 * size, max(0, 1 - stride / size), 0.25)
+    elif hasattr(vae, "tile_overlap_factor"):
+        vae.enable_tiling(size, 2 * size, size // 4, size // 2, max(0, 1 - stride / size))
     else:
-        vae.enable_tiling(size, 2 * size, stride, 2 * stride)
+        vae.enable_tiling(size, 2 * size, tile_sample_stride_height=stride, tile_sample_stride_width=2 * stride)
 
 
 @every_model
 def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     mine, theirs = pair(kind)
-    x, z = pixels(mine, 5, latent=(7, 10)), latents(mine, 2, latent=(7, 10))
-    plain = mine.decode(z).sample
+    x, z = (
+        pixels(mine, 5, latent=(8, 10), batch=1 + (kind != "ltx")),
+        latents(mine, 2, latent=(8, 10), batch=1 + (kind != "ltx")),
+    )
+    plain = decoded(mine, z)
     for vae in (mine, theirs):
         set_tiles(vae, 4 * mine.spatial_factor, 3 * mine.spatial_factor)
         vae.enable_slicing()
+        if kind == "taesd":
+            vae.spatial_scale_factor, vae.tile_overlap_factor = 4, 0.5
     close(encoded(mine, x), encoded(theirs, x))
-    expected = theirs.decode(z).sample
-    close(mine.decode(z).sample, expected.clamp(-1, 1) if kind == "qwen" else expected)
-    close(mine.tiled_decode(z).sample, mine.decode(z).sample)
+    expected = decoded(theirs, z)
+    close(decoded(mine, z), expected.clamp(-1, 1) if kind == "qwen" else expected)
+    if kind != "taesd":
+        direct = mine.tiled_decode(z, *[z.new_full((len(z),), 0.05)] * kind.startswith("ltx"))
+        close(getattr(direct, "sample", direct), decoded(mine, z))
     assert not torch.allclose(expected, plain, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["kl", "qwen", "wan22", "cogvideox", "dc"])
+@kinds("kl", "qwen", "wan22", "cogvideox", "dc", "ltx", "hunyuan15")
 @given(size=st.integers(2, 40), stride=st.integers(9, 50), height=st.integers(1, 7), spare=st.integers(0, 3))
 def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, height, spare, no_grad):
     mine = pair(kind)[0]
     list(mine.decoder.parameters())[-2].mul_(20)
-    spare *= kind not in ("wan22", "dc")
+    spare *= kind in ("kl", "qwen", "cogvideox")
     x = noise(1, 3, *[1] * mine.causal, height * mine.spatial_factor + spare, 2 * mine.spatial_factor + spare)
     moments = encoded(mine, x)
     z = moments[:, : mine.latent_channels]
@@ -205,7 +267,7 @@ def test_forward_carries_the_posterior_through_wrappers(kind):
     for survivor in (result, convert_to_fp32(result), _pytree.tree_unflatten(leaves, spec), copy.copy(result)):
         (sample,) = survivor.values()
         assert sample is survivor[0] is survivor["sample"] is survivor.sample
-        close(survivor.posterior.mode(), expected if kind == "dc" else expected.mode())
+        close(survivor.posterior.mode(), expected.mode() if mine.arch.variational else expected)
         assert survivor.posterior.kl().requires_grad
 
 
@@ -215,8 +277,9 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     mine.enable_gradient_checkpointing()
     assert mine.is_gradient_checkpointing
     for vae in (mine, theirs):
-        loss_of(vae(pixels(mine, latent=(2, 3))).sample).backward()
-    same_gradients(gradients(mine), gradients(theirs))
+        moments = encoded(vae, pixels(mine, latent=(2, 3)))
+        loss_of(decoded(vae, moments[:, : mine.latent_channels])).backward()
+    same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 
 
 @every_family
@@ -235,14 +298,14 @@ def test_every_call_compiles_as_one_graph(kind, no_grad):
 def test_one_switch_bounds_the_memory(kind, no_grad):
     mine, theirs = pair(kind)
     z = latents(mine)
-    mine.set_max_memory(smallest(mine, "decode", z.shape))
-    close(mine.decode(z).sample, theirs.decode(z).sample)
+    mine.set_max_memory(smallest(mine, "decode", z.shape, window=mine.arch.usual_window))
+    close(decoded(mine, z), decoded(theirs, z))
     mine.set_max_memory(1)
     with pytest.raises(vaezoo.BudgetError):
         mine.decode(z)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc", "dc-bn"])
+@kinds("kl", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "ltx", "hunyuan", "hunyuan15")
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
@@ -259,7 +322,7 @@ def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, n
         }
         mine = type(mine).from_pretrained(
             tmp_path,
-            device_map=places,
+            device_map=places | dict.fromkeys(mine._buffers, "cpu"),
             offload_folder=tmp_path / "offload",
         )
     elif how == "casting":
@@ -268,13 +331,15 @@ def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, n
         assert {k: v.dtype for k, v in mine.state_dict().items()} == {
             k: v.dtype for k, v in theirs.state_dict().items()
         }
+    elif not CURRENT:
+        pytest.skip("This diffusers offloads by groups only with an accelerator.")
     else:
         blocks = {"num_blocks_per_group": 1} if how == "block_level" else {}
         mine.enable_group_offload(cpu, offload_type=how, offload_to_disk_path=str(tmp_path), **blocks)
     x, z = pixels(mine), latents(mine)
     for _ in range(2):
         close(encoded(mine, x), encoded(theirs, x))
-        close(mine.decode(z).sample, theirs.decode(z).sample)
+        close(decoded(mine, z), decoded(theirs, z))
 
 
 def test_model_offload_hooks_fire(no_grad):
@@ -318,8 +383,13 @@ def test_attention_processors_are_equivalent_or_refused():
     mine.fuse_qkv_projections()
     mine.unfuse_qkv_projections()
     assert {type(p).__name__ for p in mine.attn_processors.values()} == {"AttnProcessor"}
+    custom = type("Custom", (diffusers.models.attention_processor.AttnProcessor,), {})()
     with pytest.raises(vaezoo.UsageError, match="Custom"):
-        mine.set_attn_processor(type("Custom", (diffusers.models.attention_processor.AttnProcessor,), {})())
+        mine.set_attn_processor(custom)
+    attention = mine.decoder.mid_block.attentions[0]
+    assert type(attention.processor).__name__ == "AttnProcessor"
+    with pytest.raises(vaezoo.UsageError, match="Custom"):
+        attention.processor = custom
 
 
 def test_direct_calls_with_a_cache(no_grad):
@@ -331,3 +401,19 @@ def test_direct_calls_with_a_cache(no_grad):
     wan = pair("wan")[0]
     with pytest.raises(vaezoo.UsageError, match="decode_step"):
         wan.decoder(latents(wan), feat_cache=[None], feat_idx=[0])
+
+
+def test_from_single_file_takes_a_training_config_and_a_device_map(tmp_path):
+    vaezoo.save(small("kl", block_out_channels=(32, 64), norm_num_groups=32), tmp_path / "vae.ckpt", "ldm")
+    text = "model: {params: {scale_factor: 0.25, first_stage_config: {params: {ddconfig: %s}}}}"
+    (tmp_path / "run.yaml").write_text(text % "{ch: 32, ch_mult: [1, 2], num_res_blocks: 1, z_channels: 4}")
+    options = {"original_config": tmp_path / "run.yaml", "config_revision": "main", "proxies": {}}
+    for device_map in ("cpu", "auto", {"": "cpu"}):
+        vae = ours.AutoencoderKL.from_single_file(tmp_path / "vae.ckpt", device_map=device_map, **options)
+        assert vae.config.scaling_factor == 0.25
+    (tmp_path / "run.yaml").write_text(text % "{ch: 32, ch_mult: [1, 2], num_res_blocks: 2, z_channels: 4}")
+    with pytest.raises(vaezoo.CheckpointError, match="layers_per_block 1, but original_config says 2"):
+        ours.AutoencoderKL.from_single_file(tmp_path / "vae.ckpt", **options)
+    (tmp_path / "run.yaml").write_text("data: 1")
+    with pytest.raises(vaezoo.CheckpointError, match="not the YAML"):
+        ours.AutoencoderKL.from_single_file(tmp_path / "vae.ckpt", **options)

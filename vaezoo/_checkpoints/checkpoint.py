@@ -1,5 +1,6 @@
 """From a container to a model: recognise, settle the architecture, check every name and shape, and only then read."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,15 +9,14 @@ from torch import Tensor
 
 from .._arch import Arch
 from .._autoencoder import Autoencoder
-from .._errors import CheckpointError, UsageError
-from .._families import MODELS, arch_of, build
-from .._registry import RECORDS, Record
+from .._errors import CheckpointError
+from .._families.family import arch_of
+from .._registry import RECORDS
 from .._run.network import HALVES
-from . import layouts, mapping, metadata, recognize
+from . import mapping, metadata, recognize
 from .files import Container
-from .infer import Config, infer
+from .settings import Claims, settle
 
-STATISTICS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "invert_scale_latents")
 _READS = 24
 """A mapped file is read in this many parts, so that the pages in memory stay a small share of the weights."""
 
@@ -24,58 +24,42 @@ _READS = 24
 class Checkpoint:
     """A checked checkpoint, and its `model` on the meta device. Errors are predicates, for `files.blaming`."""
 
-    def __init__(self, container: Container, config: Config | None, overrides: Config, like: Record | None) -> None:
+    def __init__(self, container: Container, claims: Claims, ema: bool = False) -> None:
         self._container = container
-        self._names = recognize.select(container.tensors)
+        family, self._names, others = recognize.select(container.tensors)
+        if ema:
+            self._names = recognize.averaged(self._names, container.tensors)
         theirs = mapping.unique((own, container.tensors[name]) for name, own in self._names.items())
-        family = recognize.family_of(theirs)
-        self._layout = layouts.for_reading(family, theirs)
+        self._layout = family.reading(theirs) if family.reading else next(iter(family.layouts.values()))(theirs, None)
         self.tensors = mapping.to_ours(theirs, self._layout)
+        written_as = container.metadata.get("vaezoo.layout")  # Two layouts may have the same names for some models.
+        self.layout = written_as if written_as in family.layouts else family.layout_of(theirs)
         stored = metadata.decode(container.metadata)
-        self.layout = layouts.name_of(family, theirs)
-        if self.layout == "ldm" and container.metadata.get("vaezoo.layout") == "bfl":
-            self.layout = "bfl"
-        self.model = skeleton(self._settle(family, config or stored, overrides, like), self.tensors)
-        check(self.tensors, self.model.state_dict())
+        described = family.config_in_metadata(container.metadata, container.tensors)
+        self.model = skeleton(settle(family, self.tensors, claims, stored, described), self.tensors)
+        expected = self.model.state_dict()
+        optional = (name for name in expected if _is_counter(name) or name in family.zeros_if_absent)
+        self._zeros = {name: expected[name] for name in optional if name not in self.tensors}
+        check(self.tensors | self._zeros, expected)
         self.candidates = _candidates(self.model, exact=True)
         self.model._candidates = self.candidates or _candidates(self.model, exact=False)
+        if others:
+            listed = ", ".join(name[:60] for name in others[:20]) + ", and more" * (len(others) > 20)
+            warnings.warn(
+                f"{claims.label}: these lie beside the autoencoder, and are not loaded: {listed}.", stacklevel=2
+            )
 
     def load(self, device: torch.device, dtype: torch.dtype | None) -> Autoencoder:
         """Fill the model. A `dtype` of None keeps each tensor's own."""
-        expected, state = self.model.state_dict(), {}
+        expected = self.model.state_dict()
+        state = {name: torch.zeros_like(tensor, device=device) for name, tensor in self._zeros.items()}
         for names in self._parts():
             read = {self._names[name]: tensor for name, tensor in self._container.read(names).items()}
             for name, tensor in mapping.to_ours(read, self._layout).items():
                 state[name] = self._placed(name, tensor.detach(), expected[name], device, dtype)
             del read, tensor
-        counters = {name: torch.zeros((), dtype=torch.int64, device=device) for name in expected if _is_counter(name)}
-        self.model.load_state_dict(counters | state, assign=True)
+        self.model.load_state_dict(state, assign=True)
         return self.model.eval()
-
-    def _settle(self, family: str, config: Config | None, overrides: Config, like: Record | None) -> Arch:
-        model = arch_of(like.config) if like else None
-        if like and model and model.family != family:
-            raise CheckpointError(f"is of the {family} family, but {like.name} is of the {model.family} family")
-        if "_class_name" in overrides:
-            config = overrides
-        if config is not None and "_class_name" in config:
-            arch = arch_of(config | overrides)
-            if arch.family != family:
-                raise CheckpointError(f"is of the {family} family, but its config is of the {arch.family} family")
-        else:
-            unknown = next(kind for kind in MODELS if kind.family == family).unknown_statistics
-            base = (model.to_config() if model else unknown) | (config or {}) | overrides
-            try:
-                arch = arch_of(infer(family, self.tensors, base))
-            except (UsageError, TypeError) as error:
-                raise CheckpointError(
-                    f"has misshapen tensors, or settings that shapes do not show and that config= can give. {error}"
-                ) from None
-        if like and model:
-            _check_likeness(arch, model, like.name, self.tensors)
-            statistics = {key: value for key, value in model.to_config().items() if key in STATISTICS}
-            arch = arch_of(arch.to_config() | statistics | {k: v for k, v in overrides.items() if k in STATISTICS})
-        return arch
 
     def _parts(self) -> Iterator[list[str]]:
         sizes = {name: self._container.tensors[name].nbytes for name in self._names}
@@ -92,27 +76,35 @@ class Checkpoint:
     def _placed(
         self, name: str, tensor: Tensor, expected: Tensor, device: torch.device, dtype: torch.dtype | None
     ) -> Tensor:
-        target = dtype or tensor.dtype
-        if _is_counter(name):
-            target = torch.int64
-        elif name.startswith("bn.") and dtype is not None and dtype.itemsize < 4:
-            target = torch.float32  # Latent statistics.
-        elif torch.finfo(target).max < torch.finfo(tensor.dtype).max:
-            largest = max(abs(float(v)) for v in torch.aminmax(tensor if tensor.itemsize > 1 else tensor.float()))
-            if torch.finfo(target).max < largest < float("inf"):
-                raise CheckpointError(f"{name} holds the value {largest:.3g}, which would overflow {target}")
+        target = dtype_for(self.model.arch, name, tensor, dtype)
         # A copy, so that the model does not change with the file or with the caller's tensors.
         copy = not self._container.disposable or tensor.nbytes != tensor.untyped_storage().nbytes()
         return tensor.reshape(expected.shape).to(device, target, copy=copy, memory_format=torch.contiguous_format)
 
 
+def dtype_for(arch: Arch, name: str, tensor: Tensor, wanted: torch.dtype | None) -> torch.dtype:
+    """What one tensor becomes when a model is cast to `wanted`. None keeps its own dtype."""
+    if _is_counter(name):
+        return torch.int64
+    if wanted is None:
+        return tensor.dtype
+    if name.partition(".")[0] in arch.stored_statistics and wanted.itemsize < 4:
+        return torch.float32
+    if torch.finfo(wanted).max < torch.finfo(tensor.dtype).max:
+        largest = max(abs(float(v)) for v in torch.aminmax(tensor if tensor.itemsize > 1 else tensor.float()))
+        if torch.finfo(wanted).max < largest < float("inf"):
+            raise CheckpointError(f"{name} holds the value {largest:.3g}, which would overflow {wanted}")
+    return wanted
+
+
 def skeleton(arch: Arch, names: Mapping[str, Any]) -> Autoencoder:
     """The model on the meta device, without a half of which `names` has nothing."""
     with torch.device("meta"):
-        model = build(arch)
+        model = arch.build()
     roots = {name.partition(".")[0] for name in names}
+    statistics = () if roots & set(arch.stored_statistics) else arch.stored_statistics
     for half, quant in HALVES.values():
-        for part in (half, quant, "bn") if half not in roots else ():
+        for part in (half, quant, *statistics) if half not in roots else ():
             if part not in roots and hasattr(model, part):
                 setattr(model, part, None)
     return model
@@ -122,7 +114,7 @@ def check(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     def line(names: list[str], problem: str) -> str:
         return problem.format(names[0][:120]) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
 
-    missing = [name for name in expected if name not in found and not _is_counter(name)]
+    missing = [name for name in expected if name not in found]
     surplus = [name for name in found if name not in expected]
     if missing or surplus:
         problems = [(missing, "is missing the tensor {}"), (surplus, "has the surplus tensor {}")]
@@ -137,8 +129,10 @@ def check(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
 
 
 def _squeezed(tensor: Tensor) -> list[int]:
-    """Files differ on whether a linear layer is a 1×1 convolution."""
+    """Files differ on whether a linear layer is a 1×1 convolution, and on whether a 2-D kernel is one frame deep."""
     shape = list(tensor.shape)
+    if len(shape) == 5 and shape[2] == 1 and shape[3] > 1:
+        del shape[2]
     while shape and shape[-1] == 1:
         shape.pop()
     return shape
@@ -148,22 +142,12 @@ def _is_counter(name: str) -> bool:
     return name.endswith(".num_batches_tracked")
 
 
-def _check_likeness(arch: Arch, model: Arch, name: str, tensors: Mapping[str, Tensor]) -> None:
-    """Widths and depths may differ from the published model's. The latent space and what leads to it may not."""
-    if arch.channels[1] != model.channels[1]:
-        raise CheckpointError(f"has {arch.channels[1]} latent channels, but {name} has {model.channels[1]}")
-    for half, quant in HALVES.values():
-        needed = getattr(model, f"use_{quant}", False) and any(key.startswith(half) for key in tensors)
-        if needed and not getattr(arch, f"use_{quant}"):
-            raise CheckpointError(f"is missing the tensor {quant}.weight, which {name} has")
-
-
 def _candidates(model: Autoencoder, exact: bool) -> tuple[str, ...]:
     """The published models with this latent space and, if `exact`, with these sizes and statistics."""
 
     def traits(arch: Arch) -> list[Any]:
-        sizes = [list(arch.stage_widths(way))[1:] for way, (half, _) in HALVES.items() if getattr(model, half)]
-        extra = [getattr(arch, "upsample_block_type", None), model.arch.statistics() and arch.statistics()]
-        return [arch.family, arch.channels[1], *([arch.channels, sizes, *extra] if exact else [])]
+        sizes = [arch.traits(direction) for direction, (half, _) in HALVES.items() if getattr(model, half)]
+        statistics = model.arch.statistics() and arch.statistics()
+        return [arch.family, arch.channels[1], *([arch.channels, sizes, statistics] if exact else [])]
 
     return tuple(name for name, record in RECORDS.items() if traits(arch_of(record.config)) == traits(model.arch))

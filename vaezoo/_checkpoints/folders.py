@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import CheckpointError, NotFoundError
-from .files import blaming, read_json, shards_of
+from .._families.family import is_config_class
+from . import metadata
+from .files import blaming, open_file, read_json, shards_of
 
 STEM = "diffusion_pytorch_model"
 CONFIG = "config.json"
+NEXT_CONFIG = ".config.next.json"
+"""`save` writes this, then replaces the weights, and then renames this to `CONFIG`."""
 EXTENSIONS = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
 
 Fetch = Callable[[str], Path | None]
@@ -36,7 +40,7 @@ def find(fetch: Fetch, subfolder: str, variants: Sequence[str | None], needs_con
     if config is None and needs_config:
         return None
     kind = read_json(config).get("_class_name", "Autoencoder") if config else "Autoencoder"
-    if not str(kind).startswith("Autoencoder"):
+    if not str(kind).startswith("Autoencoder") and not is_config_class(kind):
         with blaming(config):
             raise CheckpointError(f"is the config of {kind!r:.80}, which is no supported autoencoder")
     for name in (name for variant in variants for name in weight_names(variant)):
@@ -48,6 +52,20 @@ def find(fetch: Fetch, subfolder: str, variants: Sequence[str | None], needs_con
 
 
 def find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Found:
+    found = _find_on_disk(path, subfolder, variant)
+    ours = found.weights.name == f"{STEM}.safetensors"
+    return found._replace(config=unfinished_config(found.weights.parent) or found.config) if ours else found
+
+
+def unfinished_config(folder: Path) -> Path | None:
+    """The config of the folder's weights, if a `save` was killed after it had replaced those and before it replaced that."""
+    staged, weights = folder / NEXT_CONFIG, folder / f"{STEM}.safetensors"
+    if not (staged.is_file() and weights.is_file()):
+        return None
+    return staged if metadata.decode(open_file(weights).metadata) == read_json(staged) else None
+
+
+def _find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Found:
     if not path.is_dir():
         if path.name == CONFIG and path.is_file():
             return find_on_disk(path.parent, "", variant)

@@ -1,9 +1,10 @@
 """Downloads an autoencoder's files, and no others, through huggingface-hub."""
 
+import errno
 from pathlib import Path
 from typing import Any
 
-from .._errors import NotFoundError
+from .._errors import CheckpointError, NotFoundError, WriteError
 from .._registry import RECORDS, RENAMED, Record
 from .folders import Found, find
 
@@ -28,6 +29,35 @@ def download(repo: str, file: str | None, subfolder: str | None, variant: str | 
             except NotFoundError:
                 continue
         raise error
+
+
+def download_url(url: str, options: dict[str, Any]) -> Path:
+    """A file that is not on the hub. It is kept in the hub's cache, and the hub's offline switches apply."""
+    import torch.hub
+    from huggingface_hub import constants
+
+    path = Path(options.get("cache_dir") or constants.HF_HUB_CACHE) / "vaezoo" / url.rpartition("/")[2]
+    if path.is_file() and not options.get("force_download"):
+        return path
+    if constants.HF_HUB_OFFLINE or options.get("local_files_only"):
+        raise NotFoundError(
+            f"{url}: is not in the local cache, and offline mode is on. Download it, and load that file."
+        )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path))
+    except OSError as error:
+        raise _failure(url, "it", error) from error
+    return path
+
+
+def _failure(source: str, file: str, error: Exception) -> CheckpointError:
+    if isinstance(error, OSError) and error.errno and (error.filename or error.errno == errno.ENOSPC):
+        return WriteError(
+            f"{source}: the download cannot be written to {error.filename or 'the cache'}: {error.strerror}. "
+            "Set HF_HOME or pass cache_dir= to use another folder."
+        )
+    return NotFoundError(f"{source}: downloading {file} failed ({' '.join(str(error).split())[:200]}).")
 
 
 def _spellings(repo: str) -> list[str]:
@@ -73,12 +103,13 @@ class _Repo:
     def fetch(self, name: str) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download
 
+        record = known(self.name)
         try:
             return Path(hf_hub_download(self.name, name, library_name="vaezoo", **self.options))
         except errors.GatedRepoError as error:
             raise NotFoundError(
                 f"{self.name}: is gated. Accept its terms at https://huggingface.co/{self.name}, then log in with "
-                "`hf auth login`, set HF_TOKEN or pass token=."
+                f"`hf auth login`, set HF_TOKEN or pass token=. {record.advice_if_gated if record else ''}".strip()
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise NotFoundError(
@@ -91,6 +122,8 @@ class _Repo:
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
             if status == 404:  # A mirror may not say which part is missing, and may serve files by commit only.
                 return self.fetch(name) if self.resolve() else None
+            if status in (401, 403):
+                raise self.refusal(error.__cause__, status) from error
             offline = constants.HF_HUB_OFFLINE or self.options.get("local_files_only")
             cause = f"the hub refused the request (HTTP {status})" if status else "the hub cannot be reached"
             self.unreachable = self.unreachable or ("offline mode is on" if offline else cause)
@@ -99,10 +132,13 @@ class _Repo:
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # The HTTP client, and so its errors, changes between versions of the library.
-            cause = " ".join(str(error).split())[:200]
-            raise NotFoundError(
-                f"{self.name}: downloading {name} failed ({cause}). Check the token, and retry."
-            ) from error
+            if (status := getattr(getattr(error, "response", None), "status_code", None)) in (401, 403):
+                raise self.refusal(error, status) from error
+            raise _failure(self.name, name, error) from error
+
+    def refusal(self, error: Any, status: int) -> NotFoundError:
+        said = " ".join(str(getattr(error, "server_message", None) or "Check the token.").split())[:400]
+        return NotFoundError(f"{self.name}: the hub refused the request (HTTP {status}): {said}")
 
     def resolve(self) -> bool:
         """Replace the branch or tag by its commit, once. Whether that was done."""

@@ -1,34 +1,14 @@
 """One engine that reads a layout in both directions."""
 
-import functools
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from .._families.names import Layout, pattern
 
 Weights = dict[str, Tensor]
-
-
-class Pair(NamedTuple):
-    """The start of a name in our layout and in theirs. `#` matches a number, and `*` any start."""
-
-    ours: str | tuple[str, ...]
-    """Several of ours are stacked, along the first axis, into one of theirs."""
-    theirs: str
-    pointwise: bool = False
-    """Our linear layer is their 1×1 convolution."""
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return (self.ours,) if isinstance(self.ours, str) else self.ours
-
-
-Layout = Sequence[Sequence[Pair]]
-"""Rounds of renaming from their names to ours. In each round, a name takes the first pair that matches it."""
 
 
 def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
@@ -36,7 +16,7 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
     for pairs in layout:
         renamed: list[tuple[str, Tensor]] = []
         for name, tensor in weights.items():
-            pair = next((p for p in pairs if _pattern(p.theirs).match(name)), None)
+            pair = next((p for p in pairs if pattern(p.theirs).match(name)), None)
             if pair is None:
                 renamed.append((name, tensor))
             elif len(pair.parts) == 1:
@@ -55,14 +35,15 @@ def to_theirs(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
     for pairs in reversed(layout):
         renamed: Weights = {}
         for name, tensor in weights.items():
-            pair, part = next(((p, o) for p in pairs for o in p.parts if _pattern(o).match(name)), (None, ""))
+            pair, part = next(((p, o) for p in pairs for o in p.parts if pattern(o).match(name)), (None, ""))
             if pair is None:
                 renamed[name] = tensor
             elif part == pair.parts[0]:
                 if len(pair.parts) > 1:
                     tensor = torch.cat([weights[_rename(name, part, other)] for other in pair.parts])
-                pointwise = pair.pointwise and tensor.ndim == 2
-                renamed[_rename(name, part, pair.theirs)] = tensor[..., None, None] if pointwise else tensor
+                if name.endswith(".weight") and 1 < tensor.ndim < pair.rank:
+                    tensor = tensor.reshape(*tensor.shape[:2], *[1] * (pair.rank - tensor.ndim), *tensor.shape[2:])
+                renamed[_rename(name, part, pair.theirs)] = tensor
         weights = renamed
     return dict(weights)
 
@@ -75,25 +56,8 @@ def unique(entries: Iterable[tuple[str, Tensor]]) -> Weights:
     return weights
 
 
-def numbers(names: Collection[str], *starts: str) -> list[int]:
-    """The values, in order, of the last `#` in the names that start like any of `starts`."""
-    matches = (_pattern(start).match(name) for start in starts for name in names)
-    return sorted({int(match.groups()[-1]) for match in matches if match})
-
-
-def count(names: Collection[str], *starts: str) -> int:
-    """The length of the numbered list that the last `#` indexes."""
-    return max(numbers(names, *starts), default=-1) + 1
-
-
-@functools.lru_cache(4096)
-def _pattern(start: str) -> re.Pattern[str]:
-    wildcards = {"#": r"(0|[1-9][0-9]{0,2})", "*": r"(.+)"}
-    return re.compile(r"\.".join(wildcards.get(part, re.escape(part)) for part in start.split(".")) + r"(?=\.)")
-
-
 def _rename(name: str, source: str, target: str) -> str:
-    match = _pattern(source).match(name)
+    match = pattern(source).match(name)
     assert match is not None
     values = iter(match.groups())
     return ".".join(next(values) if part in ("#", "*") else part for part in target.split(".")) + name[match.end() :]

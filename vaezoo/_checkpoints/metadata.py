@@ -23,6 +23,6 @@ def decode(metadata: Mapping[str, str]) -> dict[str, Any] | None:
         config = json.loads(metadata.get("vaezoo.config", ""))
     except (ValueError, RecursionError):
         config = None
-    if not isinstance(config, dict):
-        raise CheckpointError("has damaged metadata: vaezoo.config is no JSON object")
+    if not isinstance(config, dict) or "_class_name" not in config:
+        raise CheckpointError("has damaged metadata: vaezoo.config is no config")
     return config

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from . import recent_pickles
 
 MAX_FOREIGN = 256
 MAX_DEPTH = 4
@@ -35,20 +36,31 @@ class _Placeholder:
 
 class Pickle:
     def __init__(self, path: Path) -> None:
-        self.path, self.mapped = path, zipfile.is_zipfile(path)
+        # torch reads any path that ends in .safetensors as that format, and can only map a file that it has by path.
+        self.path, self.mapped = path, zipfile.is_zipfile(path) and not path.name.endswith(".safetensors")
+        self._is_recent = recent_pickles.protocol_of(path) >= 4
         self._placeholders: dict[str, type[_Placeholder]] = {}
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor, named by its path through nested dicts. In a `mapped` file they are read when touched."""
+        if self._is_recent:
+            return flatten(recent_pickles.load(self.path, self.mapped))
         if self.mapped and not self._placeholders:
             for name in torch.serialization.get_unsafe_globals_in_checkpoint(self.path)[:MAX_FOREIGN]:
                 self._stand_in(name)
         for _ in range(MAX_FOREIGN):
             allowed: Any = [(kind, name) for name, kind in self._placeholders.items()]
             try:
-                with _ALLOWLIST, torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+                with (
+                    _ALLOWLIST,
+                    torch.serialization.safe_globals(allowed),
+                    warnings.catch_warnings(),
+                    open(self.path, "rb") as file,
+                ):
                     warnings.simplefilter("ignore")
-                    return flatten(torch.load(self.path, "cpu", weights_only=True, mmap=self.mapped))
+                    return flatten(
+                        torch.load(self.path if self.mapped else file, "cpu", weights_only=True, mmap=self.mapped)
+                    )
             except pickle.UnpicklingError as error:
                 self._learn(str(error))
         raise CheckpointError(f"holds more than {MAX_FOREIGN} kinds of foreign objects")
@@ -59,9 +71,7 @@ class Pickle:
     def _learn(self, message: str) -> None:
         """The loader names one obstacle at a time."""
         if blocked := re.search(r"GLOBAL (\S+) whose module", message):
-            raise CheckpointError(
-                f"is a pickle that tries to call {blocked[1]}. Nothing was run; do not trust this file"
-            )
+            raise recent_pickles.untrusted(blocked[1])
         if unknown := re.search(r"Unsupported global: GLOBAL (\S+)", message):
             name = unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}"
             if name not in self._placeholders:

@@ -1,33 +1,8 @@
-"""The families. Each file is a frozen dataclass, its blocks, an encoder and a decoder, with diffusers' names."""
+"""What is computed. A family is a folder with three files:
 
-from collections.abc import Mapping
-from typing import Any
+- `model.py`: its config as a frozen dataclass, and its network, with diffusers' parameter names.
+- `checkpoint.py`: `FAMILY`, which has its layouts, its recogniser, and how its sizes are read from shapes.
+- `records.py`: `RECORDS`, its published checkpoints. That is plain data, so that listing them imports no torch.
+"""
 
-from .._arch import Arch
-from .._autoencoder import Autoencoder
-from .._errors import UsageError
-from .cogvideox.model import CogVideoX, CogVideoXArch
-from .dc.model import DC, DCArch
-from .kl.model import KL, Flux2Arch, KLArch
-from .wan.model import QwenImageArch, Wan, WanArch
-
-MODELS: dict[type[Arch], Any] = {
-    KLArch: KL,
-    Flux2Arch: KL,
-    WanArch: Wan,
-    QwenImageArch: Wan,
-    CogVideoXArch: CogVideoX,
-    DCArch: DC,
-}
-
-
-def arch_of(config: Mapping[str, Any]) -> Arch:
-    """The architecture that a diffusers config describes."""
-    for kind in MODELS:
-        if kind.config_class == config.get("_class_name"):
-            return kind.from_config(config)
-    raise UsageError(f"The config is of {config.get('_class_name')!r:.80}, which is no supported autoencoder.")
-
-
-def build(arch: Arch) -> Autoencoder:
-    return MODELS[type(arch)](arch)
+FOLDERS = ("kl", "wan", "qwen21", "cogvideox", "dc", "ltx", "hunyuan", "hunyuan15", "taesd", "taehv")

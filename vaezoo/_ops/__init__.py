@@ -7,9 +7,10 @@ from .carry import Carried, Carry, run_with_cache
 from .cells import Cell, fold, repeat_frames, unfold
 from .conv import conv
 from .linear import linear, linear_joined
-from .maps import FeatureMap, cast, concat, constant, mapped, section, with_history
+from .maps import FeatureMap, cast, concat, constant, mapped, no_frames, section, with_history
 from .norms import PixelNorm, RMSNorm, norm
 from .ordinary import is_ordinary
+from .sequences import Layers, repeats_pixels, run_layer
 from .weights import cast_for
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Cell",
     "Chain",
     "FeatureMap",
+    "Layers",
     "PixelNorm",
     "RMSNorm",
     "activate",
@@ -39,9 +41,12 @@ __all__ = [
     "linear_attention",
     "linear_joined",
     "mapped",
+    "no_frames",
     "norm",
     "repeat_frames",
+    "repeats_pixels",
     "run",
+    "run_layer",
     "run_with_cache",
     "section",
     "softmax_attention",

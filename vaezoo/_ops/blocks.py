@@ -44,16 +44,11 @@ class Chain(Block, nn.Sequential):
 
 def run(block: nn.Module, x: Any, *context: Any, **keywords: Any) -> Any:
     """`block(x, *context, **keywords)`. The result is a feature map of the kind of `x`, or that and a cache."""
-    graph, ordinary = None if x is None else graph_of(x), is_ordinary(block, Block)
+    graph, ordinary = graph_of(x), is_ordinary(block, Block)
     if ordinary and not is_offloaded(block):
-        return (
-            block(x, *context, **keywords)
-            if x is None or isinstance(x, Tensor)
-            else block.forward(x, *context, **keywords)
-        )
+        return (block if isinstance(x, Tensor) else block.forward)(x, *context, **keywords)
     if graph is None:
-        given = computed(x)
-        given = given.contiguous() if given is not None and not isinstance(block, Block) and not is_traced() else given
+        given = computed(x) if isinstance(block, Block) or is_traced() else computed(x).contiguous()
         result = invoke(block, given, *map(computed, context), **keywords)
         if isinstance(result, tuple) and result and isinstance(result[0], Tensor):
             return like(x, result[0]), *result[1:]

@@ -13,13 +13,16 @@ from .._kernels.torch import padding
 from .._kernels.torch.padding import History
 from .blocks import Block, run
 from .conv import conv, stands_in_for
-from .maps import FeatureMap, computed, concat, graph_of, like, with_history
+from .maps import FeatureMap, computed, concat, graph_of, like, mapped, no_frames, section, with_history
 from .ordinary import LayerError, base_of, is_ordinary
 from .pending import Pending
 from .weights import compute_dtype
 
 Carried = tuple[FeatureMap, Cache | None]
 """What a block with a cache gives."""
+
+Owner = nn.Module | str
+"""Whose an entry is: a child of the block, or a name."""
 
 
 class Reusable(NamedTuple):
@@ -58,25 +61,69 @@ class Carry:
         past, history, frames = self.past(layer, x), self._history, history_frames(layer)
         if not frames:
             return conv(layer, x, **how)
+        kept = frames + 1 - time_stride(layer)
         if past is None and x.shape[2] == 1 and stands_in_for(layer, x):
             y = conv(layer, x, lone_frame=history, **how)
             if self.cache is not None and isinstance(x, Pending) and graph_of(x) is None:
-                self.cache[self._name(layer)] = computed(with_history(like(x, computed(x)), history, frames - 1))
+                self.cache[self._name(layer)] = computed(with_history(like(x, computed(x)), history, kept - 1))
             else:
-                self._keep(layer, x, frames, lambda band: padding.with_history(band, history, frames - 1))
+                self._keep(layer, x, kept, lambda band: padding.with_history(band, history, kept - 1))
             return y
         clip = with_history(x, history, frames) if past is None else concat([past, x], 2)
         y = conv(layer, clip, **how)
         check_frames(layer, y, -(-x.shape[2] // time_stride(layer)))
-        self.keep(layer, clip, frames)
+        self.keep(layer, clip, kept)
         return y
 
-    def past(self, layer: nn.Module, beside: Any) -> FeatureMap | None:
+    def centred_conv(self, layer: nn.Module, x: FeatureMap, ends: bool) -> FeatureMap:
+        """A convolution in which each frame sees those on both sides, so that its output is one frame late.
+
+        With `ends` no frames follow, and the last output comes too. The entry has one frame until an output was given.
+        """
+        starts, clip = self.frames_kept(self._name(layer)) < 2, self._after_past(layer, x)
+        frames = clip.shape[2]
+        if not history_frames(layer) and frames:
+            raise LayerError(layer, "must span three frames, as the layer that it replaces does.")
+        if starts and ends and frames == 1 and stands_in_for(layer, clip):
+            return conv(layer, clip, lone_frame=self._history)
+        if not (outputs := frames and frames + starts + ends - 2):
+            y = no_frames(x, getattr(base_of(layer), "out_channels", x.shape[1]))
+        else:
+            y = conv(layer, with_history(clip, self._history, int(starts), int(ends)))
+            check_frames(layer, y, -(-outputs // time_stride(layer)))
+        if frames and not ends:
+            self.keep(layer, clip, 2)
+        return y
+
+    def delayed(self, name: str, x: FeatureMap, frames: int) -> FeatureMap:
+        """The next `frames` of a shortcut beside layers whose output is late. The others wait in the entry `name`."""
+        clip = self._after_past(name, x)
+        if clip.shape[2] > frames:
+            self.keep(name, clip, clip.shape[2] - frames)
+        return section(clip, 2, 0, frames) if frames else no_frames(x, x.shape[1])
+
+    def all_frames(self, layer: nn.Module, x: FeatureMap) -> FeatureMap:
+        """`x` after all that earlier chunks gave for `layer`."""
+        clip = self._after_past(layer, x)
+        self.keep(layer, clip, clip.shape[2])
+        return clip
+
+    def frames_kept(self, key: str) -> int:
+        entry = (self._old or {}).get(key)
+        return 0 if entry is None else (entry.frames if isinstance(entry, Reusable) else entry).shape[2]
+
+    def _after_past(self, layer: Owner, x: FeatureMap) -> FeatureMap:
+        """Never the old entry itself, since the next one may be written over that."""
+        if (past := self.past(layer, x)) is None:
+            return x
+        return concat([past, x], 2) if x.shape[2] else mapped(torch.clone, past)
+
+    def past(self, layer: Owner, beside: Any) -> FeatureMap | None:
         """The frames that the last chunk kept for `layer`, as the kind of map that `beside` is."""
         entry = self._old.get(self._name(layer)) if self._old else None
         return None if entry is None else like(beside, entry.frames if isinstance(entry, Reusable) else entry)
 
-    def keep(self, layer: nn.Module, x: FeatureMap, frames: int) -> None:
+    def keep(self, layer: Owner, x: FeatureMap, frames: int) -> None:
         """Keep the last `frames` of `x` for `layer` in the next chunk."""
         self._keep(layer, x, min(frames, x.shape[2]), lambda band: band[:, :, -frames:])
 
@@ -87,7 +134,7 @@ class Carry:
             self._keep(layer, x, zeros, lambda band: (band * 0).expand(-1, -1, zeros, -1, -1))
         return x + unused(layer, x) if isinstance(x, Tensor) and torch.is_grad_enabled() else x
 
-    def _keep(self, layer: nn.Module, x: FeatureMap, frames: int, select: Callable[[Tensor], Tensor]) -> None:
+    def _keep(self, layer: Owner, x: FeatureMap, frames: int, select: Callable[[Tensor], Tensor]) -> None:
         """The entry is a copy of `select(x)`, because a view would keep all of `x` alive."""
         if self.cache is None:
             return
@@ -106,7 +153,9 @@ class Carry:
                 Tap(source, select, shape) if source.graph.banded else rowwise(select, source, shape=shape, copies=1)
             )
 
-    def _name(self, child: nn.Module) -> str:
+    def _name(self, child: Owner) -> str:
+        if isinstance(child, str):
+            return child
         for name, module in self._module._modules.items():
             if module is child:
                 return name

@@ -101,6 +101,12 @@ def constant(values: Tensor, beside: FeatureMap) -> FeatureMap:
     return like(beside, values if graph is None else LazyMap(graph, tuple(values.shape), values.dtype, tensor=values))
 
 
+def no_frames(beside: FeatureMap, channels: int, scale: int = 1) -> FeatureMap:
+    """An empty clip with `scale` times the sides of `beside`: what a layer gives while it waits for more frames."""
+    shape = (beside.shape[0], channels, 0, *(side * scale for side in beside.shape[-2:]))
+    return constant(torch.empty(shape, dtype=beside.dtype, device="meta" if is_dry(beside) else beside.device), beside)
+
+
 def section(x: FeatureMap, dim: int, start: int, stop: int) -> FeatureMap:
     """A range of channels (1) or frames (2)."""
     if (start, stop) == (0, x.shape[dim]):
@@ -118,6 +124,7 @@ def section(x: FeatureMap, dim: int, start: int, stop: int) -> FeatureMap:
 
 def concat(parts: Sequence[FeatureMap], dim: int) -> FeatureMap:
     """Join along channels (1) or frames (2), in the dtype and the kind of the last part."""
+    parts = [part for part in parts if part.shape[dim]] or parts[-1:]
     last = parts[-1]
     if len(parts) == 1:
         return last

@@ -85,7 +85,22 @@ def _other_norm(layer: nn.Module, x: FeatureMap) -> FeatureMap:
     if fixed and is_ordinary(layer, nn.BatchNorm2d) and not is_offloaded(layer):
         values = weights.read(layer, x, "running_mean", "running_var", "weight", "bias")
         return mapped(lambda band: nn.functional.batch_norm(band, *values, eps=layer.eps), x)  # type: ignore[arg-type,misc]
+    if isinstance(layer, nn.LayerNorm):
+        return _layer_norm(layer, x)
     return call(layer, x, local=fixed or isinstance(layer, PixelNorm | RMSNorm))
+
+
+def _layer_norm(layer: nn.LayerNorm, x: FeatureMap) -> FeatureMap:
+    """Over the channels of each pixel."""
+    if not is_ordinary(layer, nn.LayerNorm) or is_offloaded(layer):
+        return call(layer, x, around=lambda invoke, rows: invoke(rows.movedim(1, -1)).movedim(-1, 1), local=True)
+    weight, bias = (v if v is None else v.to(x.dtype) for v in _parameters(layer, x, "weight", "bias"))
+
+    def normed(band: Tensor) -> Tensor:
+        y = nn.functional.layer_norm(band.movedim(1, -1), layer.normalized_shape, weight, bias, layer.eps)
+        return y.movedim(-1, 1).to(band.dtype)
+
+    return mapped(normed, x, copies=2)
 
 
 def _vector(values: Tensor | None, x: FeatureMap) -> Tensor | None:

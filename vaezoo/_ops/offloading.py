@@ -50,6 +50,10 @@ def is_offloaded(module: nn.Module) -> bool:
     return "forward" in module.__dict__ and any(_is_among(hook, _OFFLOADING) for hook in _hooks(module))
 
 
+def is_group_offloaded(module: nn.Module) -> bool:
+    return any(_is_among(hook, {"GroupOffloadingHook"}) for hook in _hooks(module))
+
+
 @contextlib.contextmanager
 def fetched(module: nn.Module) -> Iterator[None]:
     """Have the weights of `module` in place, as they are while it is called."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._errors import UsageError
 from .offloading import forward_under_offloading
 
-_STOCK_SOURCES = (os.path.dirname(nn.modules.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+STOCK_SOURCES = (os.path.dirname(nn.modules.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 """The folders of torch's layers and of this package."""
 HOOKED, SUBCLASSED_WEIGHTS = "it has a hook", "its weights are of a tensor subclass"
 
@@ -45,8 +45,14 @@ def is_ordinary(module: nn.Module, *kinds: type) -> bool:
     return isinstance(module, kinds) and why_called(module) is None
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def has_hooks(module: nn.Module) -> bool:
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if has_own_hooks(module):
         return True
     every = nn.modules.module
     for hooks in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
@@ -62,7 +68,7 @@ def _is_torchs_own(hook: Any) -> bool:
 
 def _is_stock(method: Any) -> bool:
     """By where its code lies, since a patch may copy the name and may have come before vaezoo was imported."""
-    return hasattr(method, "__code__") and method.__code__.co_filename.startswith(_STOCK_SOURCES)
+    return hasattr(method, "__code__") and method.__code__.co_filename.startswith(STOCK_SOURCES)
 
 
 def _has_its_own_forward(module: nn.Module) -> bool:

@@ -152,12 +152,11 @@ class Recording:
         entered = rowwise(enter, source, shape=x.shape, dtype=request.dtype, copies=1)
         y, new = request.step(entered, cache=old if keeps or old else None, **request.keywords(chunk, dry))
         self.result: LazyMap | None = y
-        self._taps: dict[str, Tap | LazyMap] = new if keeps and new else {}
-        self._unchanged = {key: cache[key] for key, entry in self._taps.items() if entry is old.get(key)}
+        self._taps: dict[str, Tap] = new if keeps and new else {}
         self._reused = {
             key: cache[key]
             for key, entry in self._taps.items()
-            if private and key in old and (old[key].shape, old[key].dtype) == (entry.shape, _source(entry).dtype)
+            if private and key in old and (old[key].shape, old[key].dtype) == (entry.shape, entry.source.dtype)
         }
         self._disposable = [entry for key, entry in old.items() if private and key not in self._reused]
         cache.clear()
@@ -177,18 +176,16 @@ class Recording:
         schedule.run()
         return {key: self._own_shape(entry) for key, entry in self._taps.items()}, schedule.peak + resident
 
-    def _own_shape(self, entry: Tap | LazyMap) -> tuple[int, ...]:
+    def _own_shape(self, entry: Tap) -> tuple[int, ...]:
         return *entry.shape[:-2], len(self._borders.share(entry.shape[-2])), entry.shape[-1]
 
     def _schedule(self, write: Write | None, limit: float) -> tuple[Schedule, Cache, list[Any]]:
-        entries, outputs, y = self._reused | self._unchanged, [], self.result
+        entries, outputs, y = dict(self._reused), [], self.result
         for key, tap in self._taps.items():
-            if isinstance(tap, Tap):
-                size = math.prod(self._own_shape(tap)) * tap.source.dtype.itemsize * (key not in entries)
-                lone_frame = tap.source.shape[2] == 1  # Its history is made up, in a copy.
-                outputs.append(
-                    Output(tap.source, functools.partial(self._write_entry, entries, key, tap), size, 3 * lone_frame)
-                )
+            size = math.prod(self._own_shape(tap)) * tap.source.dtype.itemsize * (key not in entries)
+            lone_frame = tap.source.shape[2] == 1  # Its history is made up, in a copy.
+            write_entry = functools.partial(self._write_entry, entries, key, tap)
+            outputs.append(Output(tap.source, write_entry, size, 3 * lone_frame))
         gathered: list[Any] = [gather(y)] if y and self._borders.world > 1 else []
         outputs += [Output(y, write)] if y and write and not gathered else []
         disposable, self._disposable = self._disposable, []
@@ -204,7 +201,3 @@ class Recording:
                 band.new_empty(shape) if self._contiguous_cache else empty_channels_last(shape, band.dtype, band.device)
             )
         OutputBuffer(entries[key]).write(tap.select(band), row - self._borders.share(tap.shape[-2]).start)
-
-
-def _source(entry: Tap | LazyMap) -> LazyMap:
-    return entry.source if isinstance(entry, Tap) else entry

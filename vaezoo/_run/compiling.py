@@ -27,9 +27,12 @@ class CompiledSteps:
         return CompiledSteps, self._recipe
 
 
-def as_input(chunk: Tensor, cache: Cache | None) -> Tensor:
+def as_input(chunk: Tensor, cache: Cache | None, growing_entries: tuple[str, ...]) -> Tensor:
     """A chunk as a compiled step takes it. A slice keeps the clip's strides, so a new clip length would recompile."""
     chunk = chunk.clone(memory_format=torch.contiguous_format)
-    for tensor in (chunk, *(cache or {}).values()):
-        torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim - 2)))
+    for key, tensor in {"": chunk, **(cache or {})}.items():
+        if key.endswith(growing_entries):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2)
+        else:
+            torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim - 2)))
     return chunk

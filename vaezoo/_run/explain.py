@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from . import windowed
 from .passes import needs_autograd
 from .request import Request
 from .route import choose_route, peak_of
@@ -39,13 +40,16 @@ class Plan:
 
 def explain(request: Request) -> Plan:
     with torch.set_grad_enabled(needs_autograd(request)):
-        route = choose_route(request, None)
+        peak, route = estimate(request), choose_route(windowed.longest(request) if request.windows else request, None)
     backend, caveat, _ = request.selection
     name = "torch" if route.bands is None and request.compiled_step is not None else backend.name
     reason = route.reason + (f"; the backend is torch because {caveat}" if caveat else "") + "."
-    return Plan(route.name, name, reason, estimate(request), dict(request.survey.slow_layers))
+    return Plan(route.name, name, reason, peak, dict(request.survey.slow_layers))
 
 
 @torch.no_grad()
 def estimate(request: Request) -> int:
-    return peak_of(request, choose_route(request, None), None)
+    if request.windows is None:
+        return peak_of(request, choose_route(request, None), None)
+    with windowed.counting_held_frames(request):
+        return estimate(windowed.longest(request)) + windowed.held_bytes(request)

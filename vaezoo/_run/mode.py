@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from .._kernels import select
 from .._kernels.tensors import autocast_dtype
+
+T = TypeVar("T")
 
 
 class Mode(NamedTuple):
@@ -33,3 +35,12 @@ class Mode(NamedTuple):
             if autocast_dtype(self.device) != self.autocast:
                 stack.enter_context(torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None))
             yield
+
+    def kept_for(self, pieces: Iterator[T]) -> Iterator[T]:
+        """`pieces`, each computed in this mode, whatever the mode of whoever asks for it."""
+        while True:
+            with self.entered():
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield piece

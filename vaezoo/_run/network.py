@@ -23,6 +23,7 @@ from .._ops.weights import compute_dtype
 from .._shapes import Shape
 from .compiling import CompiledSteps
 from .request import Options, Request
+from .windows import Windows
 
 HALVES: dict[Direction, tuple[str, str]] = {
     "encode": ("encoder", "quant_conv"),
@@ -40,7 +41,7 @@ class Network(nn.Module):
     post_quant_conv: Any
 
     def __init__(self, arch: Arch) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # Not super(): in the swap-in, that would build the network of diffusers too.
         self.arch = arch
         self._candidates: tuple[str, ...] = ()
         self._compiled_steps: CompiledSteps | None = None
@@ -62,6 +63,11 @@ class Network(nn.Module):
         if given.get("timestep") is not None:
             raise UsageError("This model's decoder takes no timestep.")
         return {}
+
+    def _windows(self, direction: Direction, window: Any) -> Windows:
+        if self.arch.usual_window is None:
+            raise UsageError("window= is for HunyuanVideo 1. This model gives the whole clip's result in flat memory.")
+        return Windows.of(direction, window, self._timing().factor)
 
     def _statistics(self) -> Statistics | None:
         return self.arch.statistics()
@@ -121,14 +127,13 @@ class Network(nn.Module):
             selection = Selection(compiled.cpu_kernels, compiled=True)
         frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1
 
-        def stock_model() -> Request:
+        def stock_model(like: Request) -> Request:
             with torch.device("meta"):
                 stock = arch.build().to(dtype)
-            request = stock._request(
-                direction, (shape[0], stock._channels(direction)[0], *shape[2:]), options, timing=timing
-            )
+            sizes = (like.shape[0], stock._channels(direction)[0], *like.shape[2:])
+            request = stock._request(direction, sizes, like.options._replace(window=None), timing=timing)
             return dataclasses.replace(
-                request, device=device, selection=select(device, dtype), starts=not seen, ends=ends
+                request, device=device, selection=select(device, dtype), starts=like.starts, ends=like.ends
             )
 
         return Request(
@@ -140,6 +145,7 @@ class Network(nn.Module):
             given_shape=shape if x is None else tuple(x.shape),
             shape=shape,
             output_frames=size[0] if len(size) == 3 else frames,
+            output_channels=self._channels(direction)[1],
             size=size,
             factor=arch.spatial_factor,
             values_per_pixel=arch.values_per_pixel(direction),
@@ -150,16 +156,12 @@ class Network(nn.Module):
             stock_model=stock_model,
             options=options,
             conditions={} if x is None else self._conditions(direction, x, dict(fixed or {}), **given),
+            windows=None if options.window is None else self._windows(direction, options.window),
             starts=not seen,
             ends=ends,
             checkpointing=self._checkpointing and len(shape) == 5,
             offload=self._offload_borders,
         )
-
-    def _output_shape(self, request: Request) -> Shape:
-        """That of a clip's raw output."""
-        sides = [n * (request.factor if request.direction == "decode" else 1) for n in request.latent_sides]
-        return request.shape[0], self._channels(request.direction)[1], request.output_frames, *sides
 
     def _placement(self, direction: Direction, x: Tensor | None) -> tuple[torch.device, torch.dtype]:
         """Where the first layer computes, and in what dtype."""
@@ -198,7 +200,9 @@ def _encode_step(model: Network, clamp: bool, x: Any, cache: Cache | None, **key
 
 def _decode_step(model: Network, clamp: bool, z: Any, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
     y, cache = model._decode_chunk(entering(z), cache, **keywords)
-    return computed(mapped(lambda band: band.clamp(-1, 1), y) if clamp and y is not None else y), cache
+    if y.ndim == 5 and not y.shape[2]:
+        return None, cache
+    return computed(mapped(lambda band: band.clamp(-1, 1), y) if clamp else y), cache
 
 
 STEPS: dict[str, Any] = {"encode": _encode_step, "decode": _decode_step}

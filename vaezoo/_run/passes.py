@@ -59,9 +59,9 @@ def stream(request: Request, x: Tensor) -> Iterator[Tensor]:
         route = choose_route(request, None, eager=is_eager(x), streaming=True)
         pieces = _pieces(request, route, x)
 
-    def in_mode() -> Iterator[Tensor]:
+    def checked() -> Iterator[Tensor]:
         while True:
-            with mode.entered(), _naming_layers(request), _autograd(recording):
+            with _naming_layers(request), _autograd(recording):
                 try:
                     y = next(pieces, None)
                 except NeedsGradients:
@@ -71,7 +71,7 @@ def stream(request: Request, x: Tensor) -> Iterator[Tensor]:
             _check_finite(request, x, y)
             yield from [y] if y.numel() else ()
 
-    return in_mode()
+    return mode.kept_for(checked())
 
 
 def needs_autograd(request: Request, *inputs: Tensor) -> bool:

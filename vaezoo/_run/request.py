@@ -13,6 +13,7 @@ from .._cache import Cache
 from .._chunking import Chunk, Direction, Timing
 from .._kernels.select import Selection
 from .survey import Survey, survey
+from .windows import Windows
 
 Step = Callable[..., tuple[Any, Cache | None]]
 """`y, cache = step(x, cache=cache)` on one chunk."""
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     wrap: str | None = None
     group: Any = None
     output_device: torch.device | str | None = None
+    window: Any = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Request:
     shape: tuple[int, ...]
     """Of the input after padding, which repeats its last frame, row and column."""
     output_frames: int
+    output_channels: int
     size: tuple[int, ...]
     """What the last axes of the output are cropped to. Empty to keep all."""
     factor: int
@@ -49,11 +52,12 @@ class Request:
     dtype: torch.dtype
     device: torch.device
     selection: Selection
-    stock_model: Callable[[], "Request"]
-    """The same request of a model with this one's config and none of its user's changes."""
+    stock_model: Callable[["Request"], "Request"]
+    """Turns a request into that of a model with this one's config and none of its user's changes."""
     options: Options = field(default_factory=Options)
     conditions: Mapping[str, Tensor] = field(default_factory=dict)
     """More inputs of the step, such as a timestep. Their first axis is the batch, or has the length 1."""
+    windows: Windows | None = None
     starts: bool = True
     """False for a step that continues a stream."""
     ends: bool = True
@@ -69,6 +73,11 @@ class Request:
     def latent_sides(self) -> tuple[int, int]:
         scale = self.factor if self.direction == "encode" else 1
         return self.shape[-2] // scale, self.shape[-1] // scale
+
+    @property
+    def output_sides(self) -> tuple[int, int]:
+        (height, width), scale = self.latent_sides, self.factor if self.direction == "decode" else 1
+        return height * scale, width * scale
 
     @property
     def largest_weight(self) -> int:

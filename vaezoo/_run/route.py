@@ -83,7 +83,7 @@ def peak_of(request: Request, route: Route, cache: Cache | None) -> int:
     if route.bands is not None:
         return plans.remembered(request, cache, route.bands, lambda: banded.peak(request, route.bands, cache))  # type: ignore[arg-type]
     # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
-    countable = (request if request.survey.opaque is None else request.stock_model()).of_samples
+    countable = (request if request.survey.opaque is None else request.stock_model(request)).of_samples
     samples = route.samples or request.shape[0]
     return plans.remembered(request, cache, ("whole", samples), lambda: whole.peak(countable(0, samples), cache))
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from .._cache import Cache, add_prefix, strip_prefix
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
-from . import passes
+from . import passes, windowed
 from .network import HALVES, Network
-from .request import Options
+from .request import Options, Request
 
 WAITING = "waiting"
 """The cache entry of frames that do not fill a chunk yet."""
@@ -19,6 +19,8 @@ CLOSED = "closed"
 """An empty cache entry: the stream began with too few frames to go on."""
 POSITION = "position"
 """An empty entry of a model that looks ahead. Its shape is (0, frames taken so far, other entries)."""
+TAIL, WINDOW = "tail", "window"
+"""In a stream by windows: the last one's end, and an empty entry whose shape is (0, length, stride)."""
 FIXED = "fixed."
 """Begins the name of a condition that is drawn once, and that stays the same for the whole stream."""
 
@@ -30,6 +32,9 @@ def step(
     half, timing = HALVES[direction][0], model._timing()
     _check(model, direction, x, cache, options)
     own = strip_prefix(cache, half) or {}
+    if options.window is not None or WINDOW in own:
+        y, new = _window_step(model, direction, x, own, options, last, **how)
+        return y, add_prefix(new, half)
     fixed = {key: own.pop(key) for key in list(own) if key.startswith(FIXED)}
     _, seen, entries = own.pop(POSITION).shape if POSITION in own else (0, int(bool(own.keys() - {WAITING})), None)
     if WAITING in own:
@@ -42,10 +47,7 @@ def step(
         request = replace(request, given_shape=(*shape[:2], min(usable, x.shape[2]), *shape[3:]))
         y, kept = passes.run(request, x[:, :, :usable], own)
         new = dict(kept or {})
-    if y is None:
-        y = x.new_empty(
-            model._output_shape(request), dtype=request.dtype, device=options.output_device or request.device
-        )
+    y = _no_frames(request) if y is None else y
     if last:
         return y, {}
     if own and (new.keys() != own.keys() if entries is None else entries != len(own)):
@@ -58,6 +60,30 @@ def step(
         new[CLOSED] = x.new_empty(0)
     fixed = {name: value for name, value in request.conditions.items() if name.startswith(FIXED) and new}
     return y, add_prefix(new | fixed, half)
+
+
+def _window_step(
+    model: Network, direction: Direction, x: Tensor, own: Cache, options: Options, last: bool, **how: Any
+) -> tuple[Tensor, Cache]:
+    if own and (WINDOW not in own or tuple(options.window or ()) != own[WINDOW].shape[1:]):
+        raise UsageError("Every step of a stream must be given the same window=.")
+    x, tail = torch.cat([own[WAITING].to(x), x], 2) if own else x, own.get(TAIL)
+    frames = model._timing().next_safe(x.shape[2]) if last and direction == "encode" and x.shape[2] else x.shape[2]
+    request = model._request(direction, (*x.shape[:2], frames, *x.shape[3:]), options, x, **how)
+    assert request.windows is not None
+    spans, parts = request.windows.spans(frames, tail is None, last), []
+    for y, tail in windowed.finished(request, x, spans, tail):  # noqa: B007, B020
+        parts.append(y.to(options.output_device or y.device))
+    y = torch.cat(parts, 2) if parts else _no_frames(request)
+    if last or not frames:
+        return y, {} if last else own
+    waiting = x[:, :, len(spans) * request.windows.stride :].clone(memory_format=torch.contiguous_format)
+    return y, {WAITING: waiting, WINDOW: x.new_empty(0, *options.window)} | ({} if tail is None else {TAIL: tail})
+
+
+def _no_frames(request: Request) -> Tensor:
+    shape = (request.shape[0], request.output_channels, 0, *request.output_sides)
+    return torch.empty(shape, dtype=request.dtype, device=request.options.output_device or request.device)
 
 
 def _check(model: Network, direction: Direction, x: Tensor, cache: Cache, options: Options) -> None:
@@ -73,7 +99,7 @@ def _check(model: Network, direction: Direction, x: Tensor, cache: Cache, option
             "This model's result depends on its chunks, and this stream began with too few frames to go on. "
             f"Give the first step at least {model._timing().later(direction)}, usually one more."
         )
-    name, scale = model._first_entry(direction)
+    name, scale = (WAITING, 1) if model.arch.usual_window else model._first_entry(direction)
     entry = cache.get(f"{half}.{name}")
     entry, scale = (cache.get(f"{half}.{WAITING}"), 1) if entry is None else (entry, scale)
     if entry is None or not all(key.startswith(f"{half}.") for key in cache):

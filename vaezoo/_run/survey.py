@@ -10,6 +10,7 @@ from .._ops.activations import is_dropping
 from .._ops.conv_call import has_known_geometry
 from .._ops.offloading import is_offloaded
 from .._ops.ordinary import adapters_of, base_of, is_lora, why_called
+from .._ops.sequences import doubles_sides, repeats_pixels
 
 _KEEP_THEIR_SHAPE = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm, nn.Identity, PixelNorm, RMSNorm)
 _FUSED = (*_KEEP_THEIR_SHAPE, nn.Linear, nn.Dropout, nn.SiLU, nn.ReLU, nn.GELU, nn.Mish)
@@ -65,10 +66,10 @@ def _findings(path: str, module: nn.Module) -> Iterator[tuple[str, str, bool]]:
     base = base_of(module)
     convolves = isinstance(base, nn.Conv2d | nn.Conv3d)
     by_pixel = type(base).__module__ in ("torch.nn.modules.activation", "torch.nn.modules.dropout")
-    foreseeable = has_known_geometry(base) if convolves else by_pixel or isinstance(base, _FUSED)
+    foreseeable = has_known_geometry(base) if convolves else by_pixel or doubles_sides(base) or isinstance(base, _FUSED)
     if is_lora(module) and adapters_of(module) is None:
         yield path, "its adapter has a hook, dropout or a variant such as DoRA", foreseeable
     elif why := why_called(base if is_lora(module) else module):
         yield path, why, foreseeable
-    elif not (has_known_geometry(base) or isinstance(base, _FUSED)):
+    elif not (has_known_geometry(base) or repeats_pixels(base) or isinstance(base, _FUSED)):
         yield path, f"there is no kernel for this {type(base).__name__}", foreseeable

@@ -70,7 +70,7 @@ def scan(request: Request, x: Tensor, cache: Cache | None, chunks: list[Chunk]) 
     for i, chunk in enumerate(chunks):
         part, keywords = request.take(x, chunk).to(request.device, request.dtype), request.keywords(chunk)
         if request.compiled_step is not None:
-            part = compiling.as_input(part, cache)
+            part = compiling.as_input(part, cache, request.timing.growing_entries)
         if reuses and i and cache:
             cache.update({key: Reusable(entry, wanted or not chunk.last) for key, entry in cache.items()})
         # The last chunk's backward pass comes first, so dropping its activations would save nothing.

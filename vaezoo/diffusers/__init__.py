@@ -8,22 +8,41 @@ try:
 except ModuleNotFoundError as _error:
     raise _missing_extra("diffusers", "diffusers") from _error
 
-from ._classes import (
-    AutoencoderDC,
-    AutoencoderKL,
-    AutoencoderKLCogVideoX,
-    AutoencoderKLFlux2,
-    AutoencoderKLQwenImage,
-    AutoencoderKLWan,
-)
-from ._swap import swap
+import diffusers as _diffusers
+
+from ._classes.cogvideox import AutoencoderKLCogVideoX
+from ._classes.dc import AutoencoderDC
+from ._classes.hunyuan import AutoencoderKLHunyuanVideo, AutoencoderKLHunyuanVideo15
+from ._classes.kl import AutoencoderKL, AutoencoderKLFlux2
+from ._classes.ltx import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo
+from ._classes.tiny import AutoencoderTiny
+from ._classes.wan import AutoencoderKLQwenImage, AutoencoderKLQwenImage21, AutoencoderKLWan
+from ._swap import load, swap
 
 __all__ = [
     "AutoencoderDC",
     "AutoencoderKL",
     "AutoencoderKLCogVideoX",
     "AutoencoderKLFlux2",
+    "AutoencoderKLHunyuanVideo",
+    "AutoencoderKLHunyuanVideo15",
+    "AutoencoderKLLTX2Video",
+    "AutoencoderKLLTXVideo",
     "AutoencoderKLQwenImage",
+    "AutoencoderKLQwenImage21",
     "AutoencoderKLWan",
+    "AutoencoderTiny",
+    "load",
     "swap",
 ]
+
+# Each class derives from diffusers' own, so an older diffusers has fewer.
+_ABSENT = [name for name in __all__ if name.startswith("Autoencoder") and not hasattr(_diffusers, name)]
+for _name in _ABSENT:
+    __all__.remove(_name)
+    del globals()[_name]
+
+
+def __getattr__(name: str) -> object:
+    cause = f": diffusers {_diffusers.__version__} lacks that class. Upgrade it" if name in _ABSENT else ""
+    raise AttributeError(f"module 'vaezoo.diffusers' has no attribute {name!r}{cause}")

@@ -1,14 +1,11 @@
 """diffusers' calls and switches, on top of any of our models."""
 
-import inspect
-import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import diffusers
 import torch
 from diffusers import ConfigMixin, ModelMixin
-from diffusers.configuration_utils import register_to_config
 from diffusers.loaders import PeftAdapterMixin
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
@@ -23,29 +20,16 @@ from .._errors import ShapeError, UsageError
 from .._latents import Statistics
 from .._run.budgets import parse_bytes
 from .._run.request import Options
+from ._deriving import EqualToTheirs
 from ._outputs import Reconstruction
 from ._single_file import from_single_file
 from ._tiling import Grid, tiled
 
-
-def constructor(kind: type[Arch], order: Sequence[str] = (), lists: bool = False) -> Any:
-    """An `__init__` whose arguments and defaults are the architecture's keys. `order` moves those keys to the front."""
-    defaults = kind().to_config()
-    keys = [key for key in dict.fromkeys([*order, *defaults]) if key != "_class_name"]
-    values = {key: list(v) if lists and isinstance(v, tuple) else v for key, v in defaults.items()}
-    argument = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature(
-        [inspect.Parameter("self", argument), *(inspect.Parameter(key, argument, default=values[key]) for key in keys)]
-    )
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        Adapter.__init__(self, kind.from_config(signature.bind(self, *args, **kwargs).arguments))
-
-    __init__.__signature__ = signature  # type: ignore[attr-defined]
-    return register_to_config(__init__)
+DIRECT: Any = object()
+"""The default of `cache` in an encoder or a decoder. Our own steps always pass one; code written for diffusers never does."""
 
 
-class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
+class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=EqualToTheirs):
     _supports_gradient_checkpointing = True
     _group_offload_block_modules: ClassVar[list[str]] = ["quant_conv", "post_quant_conv", "encoder", "decoder"]
     _no_split_modules: ClassVar[list[str]] = ["Encoder", "Decoder"]
@@ -56,8 +40,9 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
     device = ModelMixin.device
     from_single_file: Any = classmethod(from_single_file)
 
-    def __init__(self, arch: Any) -> None:
+    def _build(self, arch: Any) -> None:
         super().__init__(arch)
+        self._gradient_checkpointing_func = None
         self.use_slicing = self.use_tiling = False
         self._max_memory: int | None = None
         self._init_switches()
@@ -67,27 +52,14 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
         if cls.__module__.startswith("vaezoo.") and cls.__name__.startswith("Autoencoder"):
             cls.__module__ = "vaezoo.diffusers"  # A saved pipeline stores this path.
 
-    @property
-    def __class__(self) -> Any:
-        """Some pipelines choose scales and statistics by `isinstance` of diffusers' class. To them, we are one."""
-        caller, own = sys._getframe(1), type(self)
-        if "isinstance" in caller.f_code.co_names and self.arch.config_class in caller.f_code.co_names:
-            theirs = getattr(diffusers, self.arch.config_class)
-            in_pipeline = caller.f_globals.get("__name__", "").startswith("diffusers.")
-            return theirs if in_pipeline else own
-        return own
-
-    @__class__.setter
-    def __class__(self, kind: Any) -> None:
-        object.__dict__["__class__"].__set__(self, kind)
-
     @apply_forward_hook
     def encode(self, x: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
-        return self._encoded(self._encode(x), return_dict)
+        return self._encoded(self._sliced(self._encode, self._accepted(x)), return_dict)
 
     @apply_forward_hook
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
-        return _decoded(self._run("decode", z), return_dict)
+        self._latents(z)
+        return decoded(self._sliced(self._decode, z), return_dict)
 
     def forward(  # type: ignore[override]
         self,
@@ -97,16 +69,14 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
         generator: torch.Generator | None = None,
     ) -> Any:
         """The reconstruction. The result also has the posterior, as `latent_dist`."""
-        posterior = self.encode(sample).latent_dist
-        y = self.decode(posterior.sample(generator=generator) if sample_posterior else posterior.mode()).sample
-        return Reconstruction(y, moments=posterior.parameters) if return_dict else (y,)
+        return self._reconstructed(self.encode(sample), sample_posterior, return_dict, generator)
 
     def tiled_encode(self, x: Tensor) -> Any:
         return self._tiled("encode", self._accepted(x))
 
     def tiled_decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._latents(z)
-        return _decoded(self._tiled("decode", z), return_dict)
+        return decoded(self._tiled("decode", z), return_dict)
 
     def enable_slicing(self) -> None:
         self.use_slicing = True
@@ -137,14 +107,22 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
         """The raw moments. Pipelines call this too."""
         return self._run("encode", self._accepted(x))
 
+    def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
+        return decoded(self._run("decode", z), return_dict)
+
+    def _reconstructed(self, encoded: Any, samples: bool, return_dict: bool, generator: Any, *decoding: Any) -> Any:
+        posterior = encoded.latent_dist
+        y = self.decode(posterior.sample(generator=generator) if samples else posterior.mode(), *decoding).sample
+        return Reconstruction(y, moments=posterior.parameters) if return_dict else (y,)
+
     def _encoded(self, moments: Tensor, return_dict: bool) -> Any:
         posterior = DiagonalGaussianDistribution(moments)
         return AutoencoderKLOutput(latent_dist=posterior) if return_dict else (posterior,)
 
     def _accepted(self, x: Tensor) -> Tensor:
-        """As in diffusers, sides that the factor does not divide are rounded down, where the model can."""
+        """As in diffusers, sides that the factor does not divide are rounded, where the model can."""
         _shapes.check_tensor(x, "pixels")
-        _shapes.check_axes(self.arch, tuple(x.shape), self.arch.channels[0], "pixels")
+        _shapes.check_axes(self.arch, tuple(x.shape), self.pixel_channels, "pixels")
         multiple, factor = self._side_multiple(), self.arch.spatial_factor
         if x.shape[-2] % multiple or x.shape[-1] % multiple or x.shape[-2] < factor or x.shape[-1] < factor:
             raise ShapeError(
@@ -152,31 +130,53 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
             )
         return x
 
-    def _run(self, direction: Direction, x: Tensor) -> Tensor:
-        if direction == "decode":
-            self._latents(x)
+    def _without_surplus_frames(self, x: Tensor) -> Tensor:
+        """As in diffusers, frames that do not fill a latent frame are dropped, but not in silence."""
+        frames = x.shape[2] if x.ndim == 5 else 1
+        usable = self.arch.timing.previous_safe(frames)
+        if usable < frames and not torch.compiler.is_compiling():
+            message = (
+                f"Only the first {usable} of {frames} frames are encoded. Give 1 + {self.temporal_factor}k frames."
+            )
+            warnings.warn(message, stacklevel=2)
+        return x if usable == frames else x[:, :, :usable]
+
+    def _with_valid_frames(self, x: Tensor) -> Tensor:
+        if x.ndim == 5 and not self.arch.timing.is_safe(x.shape[2]):
+            raise ShapeError(f"A clip must have 1 + {self.temporal_factor}k frames, not {x.shape[2]}.")
+        return x
+
+    def _sliced(self, run: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+        """`run` gives a tensor or a `DecoderOutput`."""
+        results = [run(part) for part in (x.split(1) if self.use_slicing else [x])]
+        parts = [y if isinstance(y, Tensor) else y[0] for y in results]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _run(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
         tiling = self.use_tiling and any(n > most for n, most in zip(x.shape[-2:], self._thresholds(direction)))
-        run = self._tiled if tiling else self._whole
-        if self.use_slicing and x.shape[0] > 1:
-            return torch.cat([run(direction, one) for one in x.split(1)])
-        return run(direction, x)
+        return (self._tiled if tiling else self._whole)(direction, x, **how)
 
-    def _whole(self, direction: Direction, x: Tensor, clamp: bool = True) -> Tensor:
-        return self._pass(direction, x, tuple(x.shape), Options(self._max_memory), clamp=clamp)
+    def _whole(self, direction: Direction, x: Tensor, window: Any = None, **how: Any) -> Tensor:
+        return self._pass(direction, x, tuple(x.shape), Options(self._max_memory, window=window), **how)
 
-    def _tiled(self, direction: Direction, x: Tensor) -> Tensor:
+    def _tiled(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
         factor, encoding = self.arch.spatial_factor, direction == "encode"
-        # DC-AE pads its tiles. The residual Wan models cannot take a tile with a part of a latent pixel.
+        # DC-AE pads its tiles. Models that fold their maps cannot take a tile with a part of a latent pixel.
         whole_latents = self._side_multiple() > 1 and self.arch.variational
         down, across = (grid.repaired(direction, factor, whole_latents) for grid in self._grids(direction))
 
         def run(tile: Tensor) -> Tensor:
             if encoding and not self.arch.variational:
                 tile = torch.nn.functional.pad(tile, (0, -tile.shape[-1] % factor, 0, -tile.shape[-2] % factor))
-            return self._whole(direction, tile, clamp=False)
+            return self._whole(direction, tile, clamp=False, **how)
 
-        y = tiled(run, x, down, across, factor if encoding else 1)
-        return y.clamp(-1, 1) if self.arch.clamps and not encoding else y
+        y = tiled(run, x, down, across, factor if encoding else 1, self._thinnest_tile(direction))
+        if encoding:
+            return y[..., : x.shape[-2] // factor, : x.shape[-1] // factor]
+        return y.clamp(-1, 1) if self.arch.clamps else y
+
+    def _thinnest_tile(self, direction: Direction) -> int:
+        return 1
 
     def _init_switches(self) -> None:
         raise NotImplementedError
@@ -199,5 +199,10 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin):
         return self._arch_kind.from_config(self.config).statistics() or super()._statistics()
 
 
-def _decoded(y: Tensor, return_dict: bool) -> Any:
+class Images(Adapter):
+    def tiled_encode(self, x: Tensor, return_dict: bool = True) -> Any:
+        return self._encoded(super().tiled_encode(x), return_dict)
+
+
+def decoded(y: Tensor, return_dict: bool) -> Any:
     return DecoderOutput(sample=y) if return_dict else (y,)

@@ -6,7 +6,7 @@ from diffusers.models import attention_processor
 from torch import nn
 
 from .._errors import UsageError
-from .._families.kl.model import Attention
+from .._families.kl import model as kl
 
 _EQUIVALENT = (
     "AttnProcessor",
@@ -17,13 +17,35 @@ _EQUIVALENT = (
 )
 
 
+def require_equivalent(processor: Any) -> None:
+    if type(processor) not in [getattr(attention_processor, name, None) for name in _EQUIVALENT]:
+        raise UsageError(
+            f"The attention processor {type(processor).__name__} is not supported: vaezoo has one attention, and "
+            "would ignore it. Use diffusers' class for this."
+        )
+
+
+class Attention(kl.Attention):
+    """`processor` is what was last asked for. It is never called."""
+
+    processor: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "processor":
+            require_equivalent(value)
+        super().__setattr__(name, value)
+
+    def set_processor(self, processor: Any) -> None:
+        self.processor = processor
+
+    def get_processor(self, return_deprecated_lora: bool = False) -> Any:
+        return self.processor
+
+
 class AttentionSwitches(nn.Module):
     @property
     def attn_processors(self) -> dict[str, Any]:
-        """What was last asked for. None of them is ever called."""
-        chosen = self.__dict__.get("_processors", {})
-        names = [f"{name}.processor" for name, module in self.named_modules() if isinstance(module, Attention)]
-        return {name: chosen.get(name) or attention_processor.AttnProcessor2_0() for name in names}
+        return {f"{name}.processor": m.processor for name, m in self.named_modules() if isinstance(m, Attention)}
 
     def set_attn_processor(self, processor: Any) -> None:
         names = self.attn_processors.keys()
@@ -31,12 +53,9 @@ class AttentionSwitches(nn.Module):
         if chosen.keys() != names:
             raise UsageError(f"The dict of processors must have the keys {list(names)}.")
         for one in chosen.values():
-            if type(one) not in [getattr(attention_processor, name, None) for name in _EQUIVALENT]:
-                raise UsageError(
-                    f"The attention processor {type(one).__name__} is not supported: vaezoo has one attention, and "
-                    "would ignore it. Use diffusers' class for this."
-                )
-        self.__dict__["_processors"] = chosen
+            require_equivalent(one)
+        for name, one in chosen.items():
+            self.get_submodule(name.removesuffix(".processor")).processor = one
 
     def set_default_attn_processor(self) -> None:
         self.set_attn_processor(attention_processor.AttnProcessor())
@@ -48,3 +67,9 @@ class AttentionSwitches(nn.Module):
 
     def unfuse_qkv_projections(self) -> None:
         self.set_attn_processor(self.__dict__.get("original_attn_processors", self.attn_processors))
+
+    def _add_processors(self) -> None:
+        for module in self.modules():
+            if type(module) is kl.Attention:
+                module.__class__ = Attention
+                module.processor = attention_processor.AttnProcessor2_0()

@@ -1,68 +1,84 @@
 """`from_single_file`, through our own loader: any layout, and no config from the network."""
 
 import re
-import warnings
+import urllib.request
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
-from .._checkpoints.checkpoint import STATISTICS
-from .._errors import CheckpointError, UsageError
-from .._families import arch_of
-from .._loading import HUB_OPTIONS, load
-from .._registry import RECORDS
+from .._checkpoints.files import blaming
+from .._errors import CheckpointError, NotFoundError, UsageError
+from .._loading import HUB_OPTIONS, floating_dtype, open_checkpoint, usable_device
+from ._native import from_native
 
 _LINK = re.compile(r"https://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+)/(?:(?:blob|resolve)/([^/]+)/)?([^?]+).*")
 _WITHOUT_EFFECT = ("low_cpu_mem_usage", "disable_mmap", "use_safetensors")
-_USUAL = ("sd15-vae", "flux1-vae", "cogvideox-5b-vae")
 
 
 def from_single_file(cls: Any, pretrained_model_link_or_path_or_dict: Any, **kwargs: Any) -> Any:
     """Load one file, hub link or state dict.
 
-    Beside diffusers' `torch_dtype`, `device`, `config`, `subfolder`, hub options and config keys, this takes `like=`,
-    as `vaezoo.load` does.
+    Beside diffusers' `torch_dtype`, `device`, `device_map`, `config`, `original_config`, `config_revision`, `subfolder`,
+    hub options and config keys, this takes `like=`, as `vaezoo.load` does.
     """
-    source = pretrained_model_link_or_path_or_dict
-    hub = {key: value for key in HUB_OPTIONS if (value := kwargs.pop(key, None)) is not None}
+    source, keys = pretrained_model_link_or_path_or_dict, cls._arch_kind.keys()
+    hub = {key: value for key in (*HUB_OPTIONS, "proxies") if (value := kwargs.pop(key, None)) is not None}
     if link := isinstance(source, str) and _LINK.fullmatch(source):
         source, hub = f"{link[1]}/{link[3]}", {"revision": link[2]} | hub
-    config, subfolder = kwargs.pop("config", None) or {}, kwargs.pop("subfolder", None)
-    if not isinstance(config, Mapping):
-        config = cls.load_config(config, subfolder=subfolder, **{k: v for k, v in hub.items() if k != "revision"})
-    dtype, alias = kwargs.pop("torch_dtype", None), kwargs.pop("dtype", None)
-    device, like, keys = kwargs.pop("device", None), kwargs.pop("like", None), cls._arch_kind.keys()
+    config, subfolder, revision = (kwargs.pop(key, None) for key in ("config", "subfolder", "config_revision"))
+    if config and not isinstance(config, Mapping):
+        config = cls.load_config(config, subfolder=subfolder, **(hub | {"revision": revision}))
+    scale, sizes = _training_config(kwargs.pop("original_config", None))
+    dtype, alias, device, device_map, like = (
+        kwargs.pop(k, None) for k in ("torch_dtype", "dtype", "device", "device_map", "like")
+    )
     if unknown := [key for key, value in kwargs.items() if key not in (*keys, *_WITHOUT_EFFECT) and value is not None]:
         raise UsageError(f"{cls.__name__}.from_single_file has no argument {unknown[0]!r}.")
-    overrides = {**config, **{key: value for key, value in kwargs.items() if key in keys}}
-    core = load(source, device=device, dtype=dtype or alias, like=like, config=overrides, **hub)
+    overrides = {**scale, **(config or {}), **{key: value for key, value in kwargs.items() if key in keys}}
+    dtype, place = dtype or alias, usable_device(device or _only_device(device_map))
+    precision = None if dtype == "auto" else floating_dtype(dtype)
 
-    found = core.arch.to_config() | {"input_channels": core.arch.channels[0]}
-    if core.arch.statistics() is None and core.arch.unknown_statistics:
-        found |= _assumed_statistics(core._candidates, cls._arch_kind)
-    with torch.device("meta"):
-        vae = cls(**{key: found[key] for key in keys if key in found and key not in cls._arch_kind.extensions})
-    for part in ("encoder", "decoder", "quant_conv", "post_quant_conv", "bn"):
-        if getattr(core, part, True) is None and getattr(vae, part, None) is not None:
-            setattr(vae, part, None)
-    state = core.state_dict()
-    if {k: v.shape for k, v in vae.state_dict().items()} != {k: v.shape for k, v in state.items()}:
-        label = "The state dict" if isinstance(source, Mapping) else source
-        raise CheckpointError(f"{label}: fits no {cls.__name__}. It is a kind of {core.arch.config_class}.")
-    vae.load_state_dict(state, assign=True)
-    return vae.to(core.dtype).eval() if "bn.running_mean" in state else vae.eval()
+    label, checkpoint = open_checkpoint(source, like, overrides, None, None, hub)
+    with blaming(label):
+        found = checkpoint.model.arch.to_config()
+        if wrong := [key for key, value in sizes.items() if found.get(key) != value]:
+            raise CheckpointError(f"has {wrong[0]} {found.get(wrong[0])}, but original_config says {sizes[wrong[0]]}")
+        vae = from_native(checkpoint.load(place, precision), cls)
+    if isinstance(device_map, Mapping) and set(device_map) != {""}:
+        import accelerate
+
+        return accelerate.dispatch_model(vae, dict(device_map))
+    return vae
 
 
-def _assumed_statistics(candidates: tuple[str, ...], kind: Any) -> dict[str, Any]:
-    """Pipelines need some. As in diffusers they are guessed, but not in silence."""
-    options = {name: arch_of(RECORDS[name].config) for name in candidates}
-    name = next((name for name in (*_USUAL, *candidates) if name in options), None)
-    config = (options[name] if name else kind()).to_config()
-    if len({repr(arch.statistics()) for arch in options.values()}) != 1:
-        warnings.warn(
-            f"Shapes do not tell this autoencoder's latent statistics; those of {name or 'the defaults'} are assumed. "
-            f"To choose, pass config= or like= ({', '.join(candidates) or 'a name from vaezoo.list_models()'}).",
-            stacklevel=3,
-        )
-    return {key: value for key, value in config.items() if key in STATISTICS}
+def _only_device(device_map: Any) -> Any:
+    """An autoencoder is small, so "auto" and its like mean the first accelerator."""
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return torch.accelerator.current_accelerator(check_available=True)
+    return device_map.get("") if isinstance(device_map, Mapping) else device_map
+
+
+def _training_config(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """From the YAML of a latent-diffusion run: its scale, and the sizes that the weights must have."""
+    if source is None:
+        return {}, {}
+    try:
+        online = isinstance(source, str) and source.startswith(("https://", "http://"))
+        if not isinstance(source, Mapping):
+            with urllib.request.urlopen(source, timeout=30) if online else Path(source).open("rb") as file:
+                source = yaml.safe_load(file)
+        run = source["model"]["params"]
+        network = run["first_stage_config"]["params"]["ddconfig"] if "first_stage_config" in run else run["ddconfig"]
+        sizes = {
+            "block_out_channels": tuple(network["ch"] * multiple for multiple in network["ch_mult"]),
+            "layers_per_block": network["num_res_blocks"],
+            "latent_channels": network["z_channels"],
+        }
+        return {"scaling_factor": float(run["scale_factor"])} if "scale_factor" in run else {}, sizes
+    except OSError as error:
+        raise NotFoundError(f"original_config cannot be read: {error}") from error
+    except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"original_config is not the YAML of a latent-diffusion run ({error!r:.120}).") from error

@@ -1,70 +1,81 @@
-"""Replaces a loaded pipeline's autoencoder."""
+"""`swap` and `load`."""
 
-from typing import Any, TypeVar
+import importlib
+import inspect
+from typing import Any
 
 import diffusers
 import torch
+from torch import nn
 
+from .. import _loading
+from .._autoencoder import Autoencoder
 from .._errors import UsageError
-from .._ops.ordinary import has_hooks
-from . import _classes
+from .._ops.offloading import is_group_offloaded
 from ._adapter import Adapter
+from ._native import from_native
+from ._transplant import transplant
 
-Pipeline = TypeVar("Pipeline")
-_SWITCHES = ("use_slicing", "use_tiling", "tile_", "num_latent_frames_batch_size", "num_sample_frames_batch_size")
+_PEFT_STATE = ("_hf_peft_config_loaded",)
 
 
-def swap(pipe: Pipeline) -> Pipeline:
-    """Put our class in place of `pipe.vae`, and return the pipeline.
+def load(source: Any, **options: Any) -> Any:
+    """`vaezoo.load`, with all its arguments, but the result is the class that pipelines take."""
+    return swap(_loading.load(source, **options))
 
-    The weights are shared, not copied. Device, dtype, mode, slicing, tiling and checkpointing stay as they were.
+
+def swap(pipe: Any) -> Any:
+    """Put our class in place of `pipe.vae` and return the pipeline. Given an autoencoder, return its swap-in.
+
+    The autoencoder may be diffusers' or one from `vaezoo.load`. Its weights are shared, not copied. Device, dtype, mode,
+    slicing, tiling, checkpointing, model and sequential offloading, and what was done to single layers stay as they were.
 
     Raises:
         UsageError: We have no such autoencoder, or it carries something that would be lost. Nothing is changed.
     """
-    owner: Any = pipe
+    if isinstance(pipe, nn.Module) and not hasattr(pipe, "vae"):
+        return _twin(pipe)
     old = getattr(pipe, "vae", None)
-    if not isinstance(old, torch.nn.Module):
-        raise UsageError(f"{type(pipe).__name__} has no vae to swap.")
-    if not isinstance(old, Adapter):
-        owner.vae = _twin(old)
+    if not isinstance(old, nn.Module):
+        raise UsageError(f"{type(pipe).__name__} is no autoencoder, and has no vae to swap.")
+    new = _twin(old)
+    if new is not old:
+        pipe.vae = new
+    for handle in getattr(pipe, "_all_hooks", ()):  # With these, the pipeline sends each model back to the CPU.
+        handle.model = new if handle.model is old else handle.model
     return pipe
 
 
 def _twin(old: Any) -> Adapter:
+    if isinstance(old, Adapter):
+        return old
+    if any(map(is_group_offloaded, old.modules())):
+        raise UsageError("Call swap before the line that switches group offloading on. Nothing was changed.")
+    if isinstance(old, Autoencoder):
+        return from_native(old, _class_named(old.arch.config_class))
     name = type(old).__name__
-    kind = getattr(_classes, name, None)
-    if kind is None or type(old) is not getattr(diffusers, name, None):
-        raise UsageError(f"vaezoo has no swap-in for {name}. The pipeline is unchanged.")
-    if (
-        any(has_hooks(module) or "forward" in vars(module) for module in old.modules())
-        or {"encode", "decode"} & vars(old).keys()
-    ):
-        raise UsageError(
-            f"This {name} is hooked or patched, as by offloading, layerwise casting or compiling. Swap first, and "
-            "switch those on afterwards. The pipeline is unchanged."
-        )
-    keys = kind._arch_kind.keys()
+    if hasattr(old, "_orig_mod"):
+        raise UsageError("Call swap before torch.compile, and then use vae.compile(). Nothing was changed.")
+    kind = _class_named(name)
+    if type(old) is not getattr(diffusers, name, None):
+        raise UsageError(f"vaezoo has no swap-in for {type(old).__module__}.{name}. Nothing was changed.")
+    accepted = inspect.signature(type(old).__init__).parameters
     with torch.device("meta"):
-        new = kind(**{key: old.config[key] for key in keys if key in old.config})
+        arguments = {key: old.config[key] for key in kind._arch_kind.keys() if key in old.config}  # noqa: SIM118
+        stock, new = type(old)(**{key: value for key, value in arguments.items() if key in accepted}), kind(**arguments)
     new.register_to_config(**old.config)
-    # Fused projections are copies of to_q, to_k and to_v.
-    state = {
-        key: value
-        for key, value in old.state_dict(keep_vars=True).items()
-        if not (".attentions." in key and ".to_qkv." in key and key not in new.state_dict())
-    }
-    if state.keys() != new.state_dict().keys():
-        raise UsageError(f"This {name} has adapters or other changed layers. Swap first. The pipeline is unchanged.")
-    for key, tensor in state.items():
-        path, _, leaf = key.rpartition(".")
-        layer, theirs = new.get_submodule(path), old.get_submodule(path)
-        setattr(layer, leaf, tensor)
-        if hasattr(theirs, "padding_mode"):
-            layer.padding_mode = theirs.padding_mode
+    transplant(old, stock, new)
     if hasattr(new, "set_attn_processor"):
         new.set_attn_processor(old.attn_processors)
-    for key, value in vars(old).items():
-        if key.startswith(_SWITCHES):
-            setattr(new, key, value)
-    return new.set_checkpointing(old.is_gradient_checkpointing).train(old.training)
+    switches = {key: value for key, value in vars(old).items() if key in _PEFT_STATE or not key.startswith("_")}
+    vars(new).update({key: value for key, value in switches.items() if key not in ("forward", "to", "cuda")})
+    return new.set_checkpointing(old.is_gradient_checkpointing)
+
+
+def _class_named(name: str) -> Any:
+    package = importlib.import_module(__package__)
+    if not (name.startswith("Autoencoder") and name in package.__all__):
+        raise UsageError(
+            f"vaezoo has no swap-in for {name} with diffusers {diffusers.__version__}. Nothing was changed."
+        )
+    return getattr(package, name)

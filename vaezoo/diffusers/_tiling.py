@@ -1,12 +1,15 @@
 """diffusers' overlapping tiles. They only approximate the plain result: each has its own padding and statistics."""
 
+import itertools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._chunking import Direction
+from .._run.windows import blended
 
 
 class Grid(NamedTuple):
@@ -44,28 +47,38 @@ class Grid(NamedTuple):
         return Grid(tile * inputs, stride * inputs, (tile - stride) * outputs, stride * outputs, self.grain)
 
 
-def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, smallest: int) -> Tensor:
-    """`fn` on each tile of at least `smallest` lines, blended with the finished ones above and to the left."""
+def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, smallest: int, thinnest: int) -> Tensor:
+    """`fn` on each tile of at least `smallest` lines, blended with the finished ones above and to the left.
+
+    A last tile of fewer than `thinnest` lines borrows those before it.
+    """
     rows: list[Tensor] = []
     above: list[Tensor] = []
     for top in range(0, x.shape[-2] - smallest + 1, down.stride):
         finished: list[Tensor] = []
         for j, left in enumerate(range(0, x.shape[-1] - smallest + 1, across.stride)):
-            tile = fn(x[..., top : top + down.tile, left : left + across.tile])
+            y0, x0 = (max(0, min(start, side - thinnest)) for start, side in zip((top, left), x.shape[-2:]))
+            tile = fn(x[..., y0 : top + down.tile, x0 : left + across.tile])
+            tile = tile[..., (top - y0) * down.keep // down.stride :, (left - x0) * across.keep // across.stride :]
             if above:
-                tile = _blend(above[j], tile, down, -2)
-            finished.append(_blend(finished[-1], tile, across, -1) if finished else tile)
+                tile = blended(above[j], tile, down.blend, -2, down.grain)
+            finished.append(blended(finished[-1], tile, across.blend, -1, across.grain) if finished else tile)
         rows.append(torch.cat([tile[..., : down.keep, : across.keep] for tile in finished], -1))
         above = finished
     return torch.cat(rows, -2)
 
 
-def _blend(before: Tensor, tile: Tensor, grid: Grid, axis: int) -> Tensor:
-    extent = min(grid.blend, before.shape[axis], tile.shape[axis])
-    if not extent:
-        return tile
-    ramp = (torch.arange(extent, device=tile.device) // grid.grain / (extent // grid.grain)).view(
-        -1, *(1,) * (-1 - axis)
-    )
-    old, (new, rest) = before.narrow(axis, -extent, extent), tile.split([extent, tile.shape[axis] - extent], axis)
-    return torch.cat([(old * (1 - ramp)).to(tile.dtype) + (new * ramp).to(tile.dtype), rest], axis)
+def overlaid(fn: Callable[[Tensor], Tensor], x: Tensor, tile: int, overlap: int, scale: float) -> Tensor:
+    """The tiny autoencoder's tiles: each result fades in over what is there. `fn` multiplies the sides by `scale`."""
+    out: Any = None
+    for top, left in itertools.product(*(range(0, side, tile - overlap) for side in x.shape[-2:])):
+        y = fn(x[..., top : top + tile, left : left + tile])
+        out = y.new_zeros(*y.shape[:-2], *(math.ceil(side * scale) for side in x.shape[-2:])) if out is None else out
+        ramp = (torch.arange(max(y.shape[-2:]), device=y.device) / max(int(overlap * scale) - 1, 1)).clamp_max(1)
+        rows, columns = (
+            ramp[:n] if start else torch.ones_like(ramp[:n]) for n, start in zip(y.shape[-2:], (top, left))
+        )
+        weights, place = rows[:, None] * columns, out[..., int(top * scale) :, int(left * scale) :]
+        place = place[..., : y.shape[-2], : y.shape[-1]]
+        place.copy_(weights * y + (1 - weights) * place.clone())
+    return out

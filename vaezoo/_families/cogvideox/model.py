@@ -1,7 +1,7 @@
 """The causal autoencoder of CogVideoX. Its norms and resamplers see one chunk, so its result depends on the cuts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -18,7 +18,8 @@ from ..._arch import (
 )
 from ..._autoencoder import Autoencoder
 from ..._cache import Cache
-from ..._chunking import Direction, Scheduled, Timing
+from ..._chunking import Direction, Timing
+from ..._errors import ShapeError
 from ..._latents import Statistics
 from ..._ops import (
     Block,
@@ -39,15 +40,49 @@ from ..._ops import (
     run,
     run_with_cache,
 )
+from ..layers import CausalConv, Pointwise
 
 DOWN_BLOCK, UP_BLOCK = "CogVideoXDownBlock3D", "CogVideoXUpBlock3D"
+
+
+@dataclass(frozen=True)
+class Scheduled(Timing):
+    """Chunks of a fixed length, the first taking the remainder. The cuts are part of the model's definition."""
+
+    encode_length: int = 8
+    decode_length: int = 2
+
+    def later(self, direction: Direction) -> int:
+        return self.encode_length if direction == "encode" else self.decode_length
+
+    def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
+        length = self.later(direction)
+        return [frames] if frames < 2 * length else [length + frames % length] + [length] * (frames // length - 1)
+
+    def output(self, direction: Direction, frames: int, first: bool) -> int:
+        if direction == "encode":
+            return -(-frames // self.factor)
+        return (frames - frames % 2) * self.factor + frames % 2
+
+    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
+        length = self.later(direction)
+        if not first and frames % length:
+            raise ShapeError(
+                f"This model's result depends on its chunks: after the first, each step must {direction} a multiple "
+                f"of {length} frames, not {frames}. Give the remainder to the first step."
+            )
+        return frames
+
+    def can_continue(self, direction: Direction, frames: int) -> bool:
+        return frames >= self.later(direction)
 
 
 @dataclass(frozen=True)
 class CogVideoXArch(Arch):
     family = "cogvideox"
     config_class = "AutoencoderKLCogVideoX"
-    causal = True
+    takes_clips = has_frame_axis = True
+    statistics_keys = (*Arch.statistics_keys, "invert_scale_latents")
     unknown_statistics: ClassVar[dict[str, Any]] = {"scaling_factor": None}
 
     in_channels: int = 3
@@ -110,24 +145,8 @@ class CogVideoXArch(Arch):
     def statistics(self) -> Statistics | None:
         return scaled(self.scaling_factor, self.shift_factor, self.latents_mean, self.latents_std)
 
-
-class CausalConv(Block):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv3d(inputs, outputs, 3, padding=(0, 1, 1))
-
-    def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
-        carry = Carry(self, cache, history="copies")
-        return carry.conv(self.conv, x), carry.cache
-
-
-class Pointwise(Block):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv3d(inputs, outputs, 1)
-
-    def forward(self, x: FeatureMap) -> FeatureMap:
-        return conv(self.conv, x)
+    def for_conditioning(self, statistics: Statistics) -> Statistics:
+        return replace(statistics, scale=1 / statistics.scale) if self.invert_scale_latents else statistics
 
 
 class SpatialNorm(Block):

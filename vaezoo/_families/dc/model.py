@@ -134,6 +134,9 @@ class DCArch(Arch):
     def stage_widths(self, direction: Direction) -> Sequence[int]:
         return self.encoder_block_out_channels if direction == "encode" else self.decoder_block_out_channels
 
+    def traits(self, direction: Direction) -> tuple[Any, ...]:
+        return *super().traits(direction), self.upsample_block_type
+
     def statistics(self) -> Statistics | None:
         return scaled(self.scaling_factor, None, None, None)
 

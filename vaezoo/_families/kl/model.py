@@ -21,7 +21,7 @@ from ..._autoencoder import Autoencoder
 from ..._cache import Cache
 from ..._chunking import Direction
 from ..._errors import UsageError
-from ..._latents import Statistics
+from ..._latents import Statistics, unrounded
 from ..._ops import (
     Block,
     FeatureMap,
@@ -111,6 +111,7 @@ class KLArch(_Common):
 class Flux2Arch(_Common):
     config_class = "AutoencoderKLFlux2"
     extensions = ("decoder_layers_per_block",)
+    stored_statistics = ("bn",)
 
     down_block_types: tuple[str, ...] = DOWN_BLOCKS[:1] * 4
     up_block_types: tuple[str, ...] = UP_BLOCKS[:1] * 4
@@ -276,11 +277,7 @@ class LatentNorm(nn.BatchNorm2d):
     """Holds FLUX.2's latent statistics, and is never called. Casting the model does not round them."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LatentNorm":
-        def unrounded(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return tensor.to(moved.device) if moved.dtype.itemsize < min(4, tensor.dtype.itemsize) else moved
-
-        return super()._apply(unrounded, recurse)
+        return super()._apply(unrounded(fn), recurse)
 
 
 class KL(Autoencoder):

@@ -31,14 +31,14 @@ from ..._ops import (
     softmax_attention,
     unfold,
 )
-from ..._registry import WAN_MEAN, WAN_STD
+from .records import WAN_MEAN, WAN_STD
 
 
 @dataclass(frozen=True)
 class WanArch(Arch):
     family = "wan"
     config_class = "AutoencoderKLWan"
-    causal = True
+    takes_clips = has_frame_axis = True
     clamps = True
     unknown_statistics: ClassVar[dict[str, Any]] = {"latents_mean": None, "latents_std": None}
 
@@ -106,6 +106,10 @@ class WanArch(Arch):
         base = (direction == "decode" and self.decoder_base_dim) or self.base_dim
         return [base * m for m in self.dim_mult]
 
+    def convolution(self, inputs: int, outputs: int, frames: int, side: int, time_stride: int = 1) -> nn.Module:
+        """One whose kernel spans `frames` × `side` × `side`, and that keeps the sides."""
+        return nn.Conv3d(inputs, outputs, (frames, side, side), (time_stride, 1, 1), (0, side // 2, side // 2))
+
     def statistics(self) -> Statistics | None:
         if self.latents_mean is None or self.latents_std is None:
             return None
@@ -133,19 +137,15 @@ class QwenImageArch(WanArch):
         super().check()
 
 
-def _causal(inputs: int, outputs: int) -> nn.Conv3d:
-    return nn.Conv3d(inputs, outputs, 3, padding=(0, 1, 1))
-
-
 class Residual(Block):
-    def __init__(self, inputs: int, outputs: int, dropout: float) -> None:
+    def __init__(self, arch: WanArch, inputs: int, outputs: int) -> None:
         super().__init__()
         self.norm1 = PixelNorm(inputs)
-        self.conv1 = _causal(inputs, outputs)
+        self.conv1 = arch.convolution(inputs, outputs, 3, 3)
         self.norm2 = PixelNorm(outputs)
-        self.conv2 = _causal(outputs, outputs)
-        self.nonlinearity, self.dropout = nn.SiLU(), nn.Dropout(dropout)
-        self.conv_shortcut = nn.Conv3d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+        self.conv2 = arch.convolution(outputs, outputs, 3, 3)
+        self.nonlinearity, self.dropout = nn.SiLU(), nn.Dropout(arch.dropout)
+        self.conv_shortcut = arch.convolution(inputs, outputs, 1, 1) if inputs != outputs else nn.Identity()
 
     @checkpointed
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -171,10 +171,10 @@ class Attention(Block):
 
 
 class Middle(Block):
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, arch: WanArch, width: int) -> None:
         super().__init__()
         self.attentions = nn.ModuleList([Attention(width)])
-        self.resnets = nn.ModuleList(Residual(width, width, dropout) for _ in range(2))
+        self.resnets = nn.ModuleList(Residual(arch, width, width) for _ in range(2))
 
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
         carry = Carry(self, cache)
@@ -200,10 +200,10 @@ class Resample(Block, nn.ModuleDict):
 class Downsample(Block):
     """Space, then time. The clip's first frame passes `time_conv` by, and is the history of the rest."""
 
-    def __init__(self, width: int, temporal: bool) -> None:
+    def __init__(self, arch: WanArch, width: int, temporal: bool) -> None:
         super().__init__()
         self.resample = Resample(width, width, up=False)
-        self.time_conv = nn.Conv3d(width, width, (3, 1, 1), stride=(2, 1, 1)) if temporal else None
+        self.time_conv = arch.convolution(width, width, 3, 1, time_stride=2) if temporal else None
 
     @checkpointed
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -223,10 +223,10 @@ class Downsample(Block):
 class Upsample(Block):
     """Time, then space. The clip's first frame passes `time_conv` by, and is no history of the rest."""
 
-    def __init__(self, inputs: int, outputs: int, temporal: bool) -> None:
+    def __init__(self, arch: WanArch, inputs: int, outputs: int, temporal: bool) -> None:
         super().__init__()
         self.resample = Resample(inputs, outputs, up=True)
-        self.time_conv = nn.Conv3d(inputs, 2 * inputs, (3, 1, 1)) if temporal else None
+        self.time_conv = arch.convolution(inputs, 2 * inputs, 3, 1) if temporal else None
 
     @checkpointed
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -241,7 +241,7 @@ class Upsample(Block):
 
 
 def _residuals(inputs: int, outputs: int, count: int, arch: WanArch) -> nn.ModuleList:
-    return nn.ModuleList(Residual(outputs if j else inputs, outputs, arch.dropout) for j in range(count))
+    return nn.ModuleList(Residual(arch, outputs if j else inputs, outputs) for j in range(count))
 
 
 class ResidualDownStage(Block):
@@ -249,7 +249,7 @@ class ResidualDownStage(Block):
         super().__init__()
         self.cell = Cell(2 if temporal else 1, 1 if temporal is None else 2)
         self.resnets = _residuals(inputs, width, arch.num_res_blocks, arch)
-        self.downsampler = None if temporal is None else Downsample(width, temporal)
+        self.downsampler = None if temporal is None else Downsample(arch, width, temporal)
 
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
         carry = Carry(self, cache)
@@ -263,7 +263,7 @@ class ResidualUpStage(Block):
         super().__init__()
         self.cell = Cell(2 if temporal else 1, 2)
         self.resnets = _residuals(inputs, width, arch.num_res_blocks + 1, arch)
-        self.upsampler = None if temporal is None else Upsample(width, width, temporal)
+        self.upsampler = None if temporal is None else Upsample(arch, width, width, temporal)
 
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
         carry = Carry(self, cache)
@@ -279,7 +279,7 @@ class UpStage(Block):
     def __init__(self, arch: WanArch, inputs: int, width: int, temporal: bool | None) -> None:
         super().__init__()
         self.resnets = _residuals(inputs, width, arch.num_res_blocks + 1, arch)
-        self.upsamplers = None if temporal is None else nn.ModuleList([Upsample(width, width // 2, temporal)])
+        self.upsamplers = None if temporal is None else nn.ModuleList([Upsample(arch, width, width // 2, temporal)])
 
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
         carry = Carry(self, cache)
@@ -290,7 +290,7 @@ class Encoder(Block):
     def __init__(self, arch: WanArch) -> None:
         super().__init__()
         widths = arch.stage_widths("encode")
-        self.conv_in = _causal(arch.in_channels, arch.base_dim)
+        self.conv_in = arch.convolution(arch.in_channels, arch.base_dim, 3, 3)
         self.down_blocks = nn.ModuleList()
         stages = zip((arch.base_dim, *widths), widths, (*arch.temperal_downsample, None))
         for i, (inputs, width, temporal) in enumerate(stages):
@@ -300,10 +300,10 @@ class Encoder(Block):
             for block in _residuals(inputs, width, arch.num_res_blocks, arch):
                 self.down_blocks.extend([block, Attention(width)] if 2.0**-i in arch.attn_scales else [block])
             if temporal is not None:
-                self.down_blocks.append(Downsample(width, temporal))
-        self.mid_block = Middle(widths[-1], arch.dropout)
+                self.down_blocks.append(Downsample(arch, width, temporal))
+        self.mid_block = Middle(arch, widths[-1])
         self.norm_out, self.nonlinearity = PixelNorm(widths[-1]), nn.SiLU()
-        self.conv_out = _causal(widths[-1], 2 * arch.z_dim)
+        self.conv_out = arch.convolution(widths[-1], 2 * arch.z_dim, 3, 3)
 
     @entry_point
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -316,14 +316,14 @@ class Decoder(Block):
     def __init__(self, arch: WanArch) -> None:
         super().__init__()
         widths = arch.stage_widths("decode")[::-1]
-        self.conv_in = _causal(arch.z_dim, widths[0])
-        self.mid_block = Middle(widths[0], arch.dropout)
+        self.conv_in = arch.convolution(arch.z_dim, widths[0], 3, 3)
+        self.mid_block = Middle(arch, widths[0])
         stage = ResidualUpStage if arch.is_residual else UpStage
         inputs = [widths[0], *(width if arch.is_residual else width // 2 for width in widths)]
         flags = (*arch.temperal_downsample[::-1], None)
         self.up_blocks = nn.ModuleList(stage(arch, *sizes) for sizes in zip(inputs, widths, flags))
         self.norm_out, self.nonlinearity = PixelNorm(widths[-1]), nn.SiLU()
-        self.conv_out = _causal(widths[-1], arch.out_channels)
+        self.conv_out = arch.convolution(widths[-1], arch.out_channels, 3, 3)
 
     @entry_point
     def forward(self, z: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -339,8 +339,8 @@ class Wan(Autoencoder):
     def __init__(self, arch: WanArch) -> None:
         super().__init__(arch)
         self.encoder = self._halves[0](arch)
-        self.quant_conv = nn.Conv3d(2 * arch.z_dim, 2 * arch.z_dim, 1)
-        self.post_quant_conv = nn.Conv3d(arch.z_dim, arch.z_dim, 1)
+        self.quant_conv = arch.convolution(2 * arch.z_dim, 2 * arch.z_dim, 1, 1)
+        self.post_quant_conv = arch.convolution(arch.z_dim, arch.z_dim, 1, 1)
         self.decoder = self._halves[1](arch)
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **_: Any) -> Carried:

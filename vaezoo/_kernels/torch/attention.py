@@ -28,7 +28,8 @@ def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool, f
     if across_frames:
         # Taking one frame of queries at a time needs no mask, and leaves out the half of the scores that it would hide.
         results = []
-        for t, seen in enumerate(range(keys.shape[1] - queries.shape[1] + 1, keys.shape[1] + 1)):
+        for t in range(queries.shape[1]):
+            seen = keys.shape[1] - queries.shape[1] + t + 1
             k, v = (whole[:, :seen].flatten(1, 2).unsqueeze(1) for whole in (keys, values))
             results.append(_attend(queries[:, t : t + 1], k, v, fused_on_meta))
         y = results[0] if len(results) == 1 else torch.cat(results, 1)

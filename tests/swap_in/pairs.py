@@ -1,0 +1,47 @@
+"""One of diffusers' models beside its swap-in."""
+
+import diffusers
+import pytest
+
+import vaezoo.diffusers as ours
+from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small
+from vaezoo._registry import RECORDS
+
+CURRENT = not diffusers.__version__.startswith("0.3")
+"""Older versions lack some arguments and config keys, and offload by groups only with an accelerator."""
+
+
+def kinds(*wanted):
+    """Those that this version of diffusers has."""
+    found = [kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"])]
+    return pytest.mark.parametrize("kind", found)
+
+
+every_model, every_family = kinds(*IN_DIFFUSERS), kinds(*FAMILIES)
+
+
+def stock(kind, **overrides):
+    theirs = oracle(small(kind, **overrides))
+    theirs.use_slicing = kind == "hunyuan15"  # It cannot take a batch.
+    return theirs
+
+
+def pair(kind, **overrides):
+    theirs = stock(kind, **overrides)
+    mine = getattr(ours, type(theirs).__name__).from_config(theirs.config).eval()
+    mine.load_state_dict(theirs.state_dict())
+    return mine, theirs
+
+
+def encoded(vae, x):
+    result = vae.encode(x)
+    return result.latent_dist.parameters if hasattr(result, "latent_dist") else result[0]
+
+
+def timestep_for(vae, x):
+    """What follows the input in a call of LTX-Video, which has no default for it."""
+    return [x.new_full((len(x),), 0.05)] * vae.config.get("timestep_conditioning", False)
+
+
+def decoded(vae, z):
+    return vae.decode(z, *timestep_for(vae, z)).sample

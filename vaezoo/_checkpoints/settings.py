@@ -1,0 +1,100 @@
+"""Settles a checkpoint's architecture from all that says something about it, and assumes nothing without a warning."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._arch import Arch
+from .._errors import CheckpointError, UsageError
+from .._families.family import Family, arch_of, in_our_terms
+from .._families.shapes import Config, Shapes
+from .._registry import Record
+from .._run.network import HALVES
+
+
+class Claims(NamedTuple):
+    """What is known about a checkpoint from outside its weights file."""
+
+    config: Config | None = None
+    """Of the config.json beside it."""
+    overrides: Mapping[str, Any] = {}
+    """The caller's."""
+    like: Record | None = None
+    published: Record | None = None
+    """The record that it was downloaded as."""
+    label: str = "The checkpoint"
+
+
+def settle(
+    family: Family, tensors: Mapping[str, Tensor], claims: Claims, stored: Config | None, described: Config | None
+) -> Arch:
+    """`stored` is the config in the metadata of our own files, and `described` what the authors' metadata says."""
+    overrides, config = in_our_terms(claims.overrides), claims.config and in_our_terms(claims.config)
+    like = claims.like or (None if config else claims.published)
+    model = arch_of(like.config) if like else None
+    if like and model and model.family != family.name:
+        raise CheckpointError(f"is of the {family.name} family, but {like.name} is of the {model.family} family")
+    if stored and (not config or config.get("_class_name", stored["_class_name"]) == stored["_class_name"]):
+        config = stored | (config or {})
+    config = overrides if "_class_name" in overrides else config
+    if config and "_class_name" in config:
+        arch = arch_of(config | overrides)
+        if arch.family != family.name:
+            raise CheckpointError(f"is of the {family.name} family, but its config is of the {arch.family} family")
+        arch = arch if like else _with_missing_statistics(arch, config | overrides, claims, stored)
+    else:
+        known = (model.to_config() if model else {}) | (described or {}) | (config or {}) | overrides
+        arch = inferred(family, tensors, family.archs[0].unknown_statistics | known)
+        if family.hidden_in_shapes and not known.keys() - {"_class_name"} and Shapes(tensors).has("decoder"):
+            warnings.warn(
+                f"{claims.label}: has no config, and shapes do not show {family.hidden_in_shapes}. Those of the "
+                "published model with such shapes are assumed. To choose, pass like= or config=.",
+                stacklevel=2,
+            )
+    if like and model:
+        _check_likeness(arch, model, like.name, tensors)
+        statistics = _statistics(model.to_config(), arch) | _statistics(overrides, arch)
+        arch = arch_of(arch.to_config() | statistics)
+    return arch
+
+
+def inferred(family: Family, tensors: Mapping[str, Tensor], base: Config) -> Arch:
+    """`base`, with all that the shapes show written over it."""
+    try:
+        return arch_of(base | family.infer(Shapes(tensors), base))
+    except (UsageError, TypeError, ZeroDivisionError, IndexError) as error:
+        raise CheckpointError(
+            f"has misshapen tensors, or settings that shapes do not show and that config= can give. {error}"
+        ) from None
+
+
+def _statistics(config: Mapping[str, Any], arch: Arch) -> Config:
+    return {key: value for key, value in config.items() if key in arch.statistics_keys}
+
+
+def _with_missing_statistics(arch: Arch, config: Config, claims: Claims, stored: Config | None) -> Arch:
+    """Old configs have no scale, and diffusers then uses its class's default, which is right for Stable Diffusion only."""
+    missing = [key for key in arch.unknown_statistics if key not in config and key in arch.keys()]  # noqa: SIM118
+    if not missing:
+        return arch
+    if known := stored or (claims.published and arch_of(claims.published.config).to_config()):
+        return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch))
+    values = ", ".join(f"{key}={getattr(arch, key)!r:.40}" for key in missing)
+    warnings.warn(
+        f"{claims.label}: its config has no {' or '.join(missing)}, so the default of {arch.config_class} is assumed "
+        f"({values}). To choose, pass like= or config=.",
+        stacklevel=2,
+    )
+    return arch
+
+
+def _check_likeness(arch: Arch, model: Arch, name: str, tensors: Mapping[str, Tensor]) -> None:
+    """Widths and depths may differ from the published model's. The latent space and what leads to it may not."""
+    if arch.channels[1] != model.channels[1]:
+        raise CheckpointError(f"has {arch.channels[1]} latent channels, but {name} has {model.channels[1]}")
+    for half, quant in HALVES.values():
+        needed = getattr(model, f"use_{quant}", False) and any(key.startswith(half) for key in tensors)
+        if needed and not getattr(arch, f"use_{quant}"):
+            raise CheckpointError(f"is missing the tensor {quant}.weight, which {name} has")

@@ -1,0 +1,77 @@
+"""What the loader and the saver need to know about a family."""
+
+import functools
+import importlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .._arch import Arch
+from .._errors import UsageError
+from . import FOLDERS
+from .names import Layout
+from .shapes import Config, Shapes
+
+Names = Collection[str]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    """As `CheckpointInfo.family` gives it."""
+    archs: tuple[type[Arch], ...]
+    claims: Callable[[Mapping[str, Tensor]], bool]
+    """True for its own tensors, in any of its layouts and with either half absent, and for no other family's."""
+    layouts: Mapping[str, Callable[[Names, Arch | None], Layout]]
+    """Beside "diffusers", which has our own names. Each is generated from the names in either layout."""
+    layout_of: Callable[[Names], str]
+    infer: Callable[[Shapes, Config], Config]
+    """All the config that shapes show. It is given what is known otherwise."""
+    comfyui: Callable[[Arch], str]
+    """The layout that ComfyUI reads."""
+    reading: Callable[[Names], Layout] | None = None
+    """Every renaming that a file may need, if that is more than the first of `layouts`."""
+    outside_halves: tuple[str, ...] = ("quant_conv", "post_quant_conv")
+    """The first parts of its names, beside `encoder` and `decoder`, in any layout."""
+    unread: tuple[str, ...] = ()
+    """Tensors that published files have, and that nothing reads."""
+    zeros_if_absent: tuple[str, ...] = ()
+    locate: Callable[[Names], dict[str, str] | None] = lambda names: None
+    """For files whose names do not begin with a half: their names within the model, or None for any other file."""
+    foreign_configs: Mapping[str, Callable[[Config], Config]] = field(default_factory=dict)
+    """By its `_class_name`, what turns a config of the authors' into ours."""
+    config_in_metadata: Callable[[Mapping[str, str], Names], Config | None] = lambda metadata, names: None
+    """Reads the authors' own description from a file's metadata. It is also given all the names in the file."""
+    metadata: Callable[[Arch, str], dict[str, str]] = lambda arch, layout: {}
+    """Writes that description, for a layout."""
+    hidden_in_shapes: str = ""
+    """Settings that differ between the published models, and that a file without a config leaves to a guess."""
+
+
+@functools.cache
+def families() -> dict[str, Family]:
+    found = (importlib.import_module(f"{__package__}.{folder}.checkpoint").FAMILY for folder in FOLDERS)
+    return {family.name: family for family in found}
+
+
+def arch_of(config: Mapping[str, Any]) -> Arch:
+    """The architecture that a config describes."""
+    config = in_our_terms(config)
+    for kind in (kind for family in families().values() for kind in family.archs):
+        if kind.config_class == config.get("_class_name"):
+            return kind.from_config(config)
+    raise UsageError(f"The config is of {config.get('_class_name')!r:.80}, which is no supported autoencoder.")
+
+
+def is_config_class(name: object) -> bool:
+    return any(kind.config_class == name for family in families().values() for kind in family.archs)
+
+
+def in_our_terms(config: Mapping[str, Any]) -> Config:
+    """A diffusers config as it is, and one of the authors' translated."""
+    for family in families().values():
+        if (translate := family.foreign_configs.get(str(config.get("_class_name")))) is not None:
+            return translate(dict(config))
+    return dict(config)

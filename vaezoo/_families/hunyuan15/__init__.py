@@ -1,0 +1,1 @@
+"""The causal autoencoder of HunyuanVideo 1.5."""

@@ -1,0 +1,1 @@
+"""TAEHV: TAESD's counterpart for video, which diffusers does not have."""

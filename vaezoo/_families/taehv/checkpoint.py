@@ -1,0 +1,58 @@
+"""Its layouts, its recogniser, and its sizes from shapes."""
+
+import math
+import re
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ..._errors import CheckpointError
+from ..family import Family
+from ..shapes import Config, Shapes
+from .model import DECODER_WIDTHS, ENCODER_WIDTH, TAEHVArch
+
+
+def _claims(tensors: Mapping[str, Tensor]) -> bool:
+    """A memory block's first convolution takes two frames."""
+    first = [t for name, t in tensors.items() if re.fullmatch(r"(en|de)coder\.\d+\.conv\.0\.weight", name)]
+    return bool(first) and all(t.ndim == 4 and 2 * t.shape[0] == t.shape[1] for t in first)
+
+
+def _infer(shapes: Shapes, base: Config) -> Config:
+    if "decoder" in shapes.halves and not (shapes.has("decoder.22") and shapes.has("decoder.1")):
+        raise CheckpointError(
+            "is an unsupported autoencoder: a TAEHV with another decoder, such as the super or wide ones"
+        )
+    config: Config = {"_class_name": TAEHVArch.config_class}
+    if "encoder" in shapes.halves:
+        pools = [shapes.size(f"encoder.{k}.conv", 1) > shapes.size(f"encoder.{k}.conv") for k in (2, 7, 12)]
+        config |= {"encoder_time_downscale": pools, "decoder_time_upscale": pools[::-1]}
+        config |= {
+            "latent_channels": shapes.size("encoder.17"),
+            "patch_size": math.isqrt(shapes.size("encoder.0", 1) // 3),
+        }
+        config["encoder_width"] = None if shapes.size("encoder.0") == ENCODER_WIDTH else shapes.size("encoder.0")
+    if "decoder" in shapes.halves:
+        grows = [shapes.size(f"decoder.{k}.conv") > shapes.size(f"decoder.{k}.conv", 1) for k in (7, 13, 19)]
+        config = {"encoder_time_downscale": grows[::-1]} | config | {"decoder_time_upscale": grows}
+        config |= {
+            "latent_channels": shapes.size("decoder.1", 1),
+            "patch_size": math.isqrt(shapes.size("decoder.22") // 3),
+        }
+        widths = tuple(shapes.size(f"decoder.{k}") for k in (1, 8, 14, 20))
+        config["decoder_widths"] = None if widths == DECODER_WIDTHS else widths
+    if (config["latent_channels"], config["patch_size"]) == (24, 2):
+        raise CheckpointError("is an unsupported autoencoder: taeh3, which works in chunks of its own")
+    return config
+
+
+FAMILY = Family(
+    name="taehv",
+    archs=(TAEHVArch,),
+    claims=_claims,
+    layouts={"taehv": lambda names, arch: []},  # Our names are the author's.
+    layout_of=lambda names: "taehv",
+    infer=_infer,
+    comfyui=lambda arch: "taehv",
+    outside_halves=(),
+)

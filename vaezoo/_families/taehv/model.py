@@ -1,0 +1,222 @@
+"""2-D convolutions on each frame, with blocks that also see the frame before. Its latents are normalised ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..._arch import Arch, require, require_each, require_widths
+from ..._autoencoder import Autoencoder
+from ..._cache import Cache
+from ..._chunking import Causal, Direction, Timing
+from ..._latents import Statistics
+from ..._ops import (
+    Block,
+    Carried,
+    Carry,
+    Cell,
+    FeatureMap,
+    activate,
+    checkpointed,
+    concat,
+    conv,
+    entry_point,
+    fold,
+    repeats_pixels,
+    run,
+    run_layer,
+    run_with_cache,
+    section,
+    unfold,
+    with_history,
+)
+from ..taesd.model import branch, conv3x3, from_unit_range, limited, to_unit_range
+
+ENCODER_WIDTH, DECODER_WIDTHS = 64, (256, 128, 64, 64)
+
+
+@dataclass(frozen=True)
+class Grouped(Causal):
+    """The encoder takes whole groups of frames from the first on, and fills the last group by repeating its end."""
+
+    def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
+        if direction == "decode":
+            return super().sizes(direction, frames, first, span)
+        return super().sizes(direction, frames + -frames % self.factor, False, span)
+
+    def output(self, direction: Direction, frames: int, first: bool) -> int:
+        return super().output(direction, frames, first) if direction == "decode" else -(-frames // self.factor)
+
+    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
+        return super().usable(direction, frames, False, ends)
+
+
+@dataclass(frozen=True)
+class TAEHVArch(Arch):
+    """The author publishes no config. These keys are the arguments of his class, and two more for other widths."""
+
+    family = "taehv"
+    config_class = "TAEHV"
+    variational = False
+    takes_clips = has_frame_axis = clamps = True
+    extensions = ("encoder_width", "decoder_widths")
+
+    latent_channels: int = 16
+    patch_size: int = 1
+    encoder_time_downscale: tuple[bool, ...] = (True, True, False)
+    decoder_time_upscale: tuple[bool, ...] = (False, True, True)
+    decoder_space_upscale: tuple[bool, ...] = (True, True, True)
+    arch_variant: str | None = None
+    encoder_width: int | None = None
+    decoder_widths: tuple[int, ...] | None = None
+
+    def check(self) -> None:
+        require_widths(latent_channels=self.latent_channels, patch_size=self.patch_size)
+        require_widths(encoder_width=self.stage_widths("encode"), decoder_widths=self.stage_widths("decode"))
+        require_each("decoder_widths", self.stage_widths("decode"), 4)
+        for name in ("encoder_time_downscale", "decoder_time_upscale", "decoder_space_upscale"):
+            require_each(name, getattr(self, name), 3)
+        require(self.arch_variant is None, f"the arch_variant {self.arch_variant!r} is not supported")
+        restores = all(self.decoder_space_upscale) and sum(self.encoder_time_downscale) == sum(
+            self.decoder_time_upscale
+        )
+        require(restores, "the decoder must restore the sides and the frame rate that the encoder takes")
+
+    def build(self) -> "TAEHV":
+        return TAEHV(self)
+
+    @property
+    def channels(self) -> tuple[int, int, int]:
+        return 3, self.latent_channels, 3
+
+    @property
+    def stem_factor(self) -> int:
+        return self.patch_size
+
+    @property
+    def spatial_factor(self) -> int:
+        return 8 * self.patch_size
+
+    @property
+    def timing(self) -> Timing:
+        return Grouped(2 ** sum(self.encoder_time_downscale))
+
+    def stage_widths(self, direction: Direction) -> Sequence[int]:
+        return (
+            [self.encoder_width or ENCODER_WIDTH] * 4
+            if direction == "encode"
+            else (self.decoder_widths or DECODER_WIDTHS)[::-1]
+        )
+
+    def statistics(self) -> Statistics | None:
+        return Statistics()
+
+
+class Memory(Block):
+    """A residual block that sees each frame beside the one before it. Before a clip that is zeros."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv, self.skip, self.act = branch(2 * width, width, "relu"), nn.Identity(), nn.ReLU()
+
+    @checkpointed
+    def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        past = carry.past(self.conv, x)
+        clip = with_history(x, "zeros", 1) if past is None else concat([past, x], 2)
+        y = run(self.conv, concat([section(clip, 2, 1, clip.shape[2]), section(clip, 2, 0, x.shape[2])], 1))
+        carry.keep(self.conv, clip, 1)
+        return activate(self.act, conv(self.skip, x) + y), carry.cache
+
+
+class Pool(Block):
+    """Each `frames` frames become one."""
+
+    def __init__(self, width: int, frames: int) -> None:
+        super().__init__()
+        self.cell, self.conv = Cell(time=frames, order="t h w c"), nn.Conv2d(frames * width, width, 1, bias=False)
+
+    def forward(self, x: FeatureMap) -> FeatureMap:
+        return conv(self.conv, fold(x, self.cell))
+
+
+class Grow(Block):
+    """Each frame becomes `frames`."""
+
+    def __init__(self, width: int, frames: int) -> None:
+        super().__init__()
+        self.cell, self.conv = Cell(time=frames, order="t h w c"), nn.Conv2d(width, frames * width, 1, bias=False)
+
+    def forward(self, x: FeatureMap) -> FeatureMap:
+        return unfold(conv(self.conv, x), self.cell)
+
+
+class Encoder(Block, nn.Sequential):
+    def __init__(self, arch: TAEHVArch) -> None:
+        width = arch.stage_widths("encode")[0]
+        layers = [conv3x3(3 * arch.patch_size**2, width), nn.ReLU()]
+        for halves in arch.encoder_time_downscale:
+            layers += [
+                Pool(width, 1 + halves),
+                conv3x3(width, width, 2, bias=False),
+                *(Memory(width) for _ in range(3)),
+            ]
+        super().__init__(*layers, conv3x3(width, arch.latent_channels))
+
+    @entry_point
+    def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        for k, layer in enumerate(self):
+            x = carry.block(layer, x) if k > 2 and (k - 2) % 5 >= 2 else run_layer(layer, x)
+        return x, carry.cache
+
+
+class Decoder(Block, nn.Sequential):
+    """Each stage is three memory blocks, the repetition of pixels, a grow and a convolution."""
+
+    def __init__(self, arch: TAEHVArch) -> None:
+        widths = arch.stage_widths("decode")[::-1]
+        layers = [nn.Identity(), conv3x3(arch.latent_channels, widths[0]), nn.ReLU()]  # The first stands for the tanh.
+        for width, narrower, doubles in zip(widths, widths[1:], arch.decoder_time_upscale):
+            layers += [*(Memory(width) for _ in range(3)), nn.Upsample(scale_factor=2)]
+            layers += [Grow(width, 1 + doubles), conv3x3(width, narrower, bias=False)]
+        super().__init__(*layers, nn.ReLU(), conv3x3(widths[-1], 3 * arch.patch_size**2))
+        self.dropped = 2 ** sum(arch.decoder_time_upscale) - 1
+
+    @entry_point
+    def forward(self, z: FeatureMap, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        x = run_layer(self[2], conv(self[1], run_layer(self[0], limited(z))))
+        for stage in (3, 9, 15):
+            for k in range(stage, stage + 3):
+                x = carry.block(self[k], x)
+            # A grow acts on each pixel alone, so it runs on the small map, and the repetition merges into the convolution.
+            merges = repeats_pixels(self[stage + 3])
+            x = run(self[stage + 4], x if merges else run_layer(self[stage + 3], x))
+            if stage == 15 and carry.first:  # No memory block follows, so the clip's first frames are dropped here.
+                x = section(x, 2, self.dropped, x.shape[2])
+            x = conv(self[stage + 5], x, upsample=merges)
+        return conv(self[22], run_layer(self[21], x)), carry.cache
+
+
+class TAEHV(Autoencoder):
+    arch: TAEHVArch
+
+    def __init__(self, arch: TAEHVArch) -> None:
+        super().__init__(arch)
+        self.encoder, self.decoder = Encoder(arch), Decoder(arch)
+
+    def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **_: Any) -> Carried:
+        return run_with_cache(self.encoder, fold(to_unit_range(x), Cell(space=self.arch.patch_size)), cache=cache)
+
+    def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **_: Any) -> Carried:
+        y, cache = run_with_cache(self.decoder, z, cache=cache)
+        return from_unit_range(unfold(y, Cell(space=self.arch.patch_size))), cache
+
+    def _first_entry(self, direction: Direction) -> tuple[str, int]:
+        return ("4.conv", 2 * self.arch.patch_size) if direction == "encode" else ("3.conv", 1)
+
+    def _end_layers(self, direction: Direction) -> tuple[nn.Module | None, nn.Module | None]:
+        half, first = (self.encoder, 0) if direction == "encode" else (self.decoder, 1)
+        return (half[first], half[-1]) if isinstance(half, nn.Sequential) else (None, None)

@@ -1,0 +1,49 @@
+"""Turns a model from `vaezoo.load` into the class that pipelines take."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from .._autoencoder import Autoencoder
+from .._errors import UsageError
+from .._families.family import arch_of
+from .._registry import RECORDS
+from ._transplant import transplant
+
+_USUAL = ("sd15-vae", "flux1-vae", "cogvideox-5b-vae")
+"""Among published models of the same shapes, the one that diffusers assumes."""
+
+
+def from_native(vae: Autoencoder, kind: Any) -> Any:
+    arch, keys = vae.arch, kind._arch_kind.keys()
+    config = arch.to_config() | {"input_channels": arch.channels[0]}
+    if arch.statistics() is None and arch.unknown_statistics:
+        config |= _assumed_statistics(vae._candidates, kind._arch_kind)
+    arguments = {key: list(v) if isinstance(v, tuple) else v for key, v in config.items() if key in keys}
+    with torch.device("meta"):
+        stock, new = arch.build(), kind(**{k: v for k, v in arguments.items() if k not in kind._arch_kind.extensions})
+    shapes = [{name: tensor.shape for name, tensor in model.state_dict().items()} for model in (stock, new)]
+    if shapes[0] != shapes[1]:
+        raise UsageError(f"This model fits no {kind.__name__}. It is a kind of {arch.config_class}.")
+    transplant(vae, stock, new)
+    for name, statistics in new.named_buffers():  # Pipelines expect those in the model's dtype.
+        if name.partition(".")[0] in arch.stored_statistics and statistics.is_floating_point():
+            owner, _, leaf = name.rpartition(".")
+            setattr(new.get_submodule(owner), leaf, statistics.to(vae.dtype))
+    new._candidates, new._compiled_steps = vae._candidates, vae._compiled_steps
+    return new.set_checkpointing(vae._checkpointing, offload=vae._offload_borders)
+
+
+def _assumed_statistics(candidates: tuple[str, ...], kind: Any) -> dict[str, Any]:
+    """Pipelines need some. As in diffusers they are guessed, but not in silence."""
+    options = {name: arch_of(RECORDS[name].config) for name in candidates}
+    name = next((name for name in (*_USUAL, *candidates) if name in options), None)
+    config = (options[name] if name else kind()).to_config()
+    if len({repr(arch.statistics()) for arch in options.values()}) != 1:
+        warnings.warn(
+            f"Shapes do not tell this autoencoder's latent statistics; those of {name or 'the defaults'} are assumed. "
+            f"To choose, pass config= or like= ({', '.join(candidates) or 'a name from vaezoo.list_models()'}).",
+            stacklevel=3,
+        )
+    return {key: value for key, value in config.items() if key in kind.statistics_keys}
