@@ -99,9 +99,8 @@ def tables(results: Result) -> dict[str, str]:
     machine = results["machine"]
     limits = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in results["limit_flops"].items())
     versions = ", ".join(f"{NAMES.get(name, name)} {version}" for name, version in machine["versions"].items())
-    found = {
-        "machine": f"{machine['device']}, {machine['threads']} threads, {machine['instructions']}; {versions}. Its limit is {limits}.\n"
-    }
+    hardware = f"{machine['device']}, {machine['threads']} threads, {machine['instructions']}"
+    found = {"machine": f"{hardware}; {versions}. Its limit is {limits}.\n"}
     for name, (belongs, columns) in TABLES.items():
         if rows := [row for row in _in_order(results) if belongs(row)]:
             lines = [["Model", "Call", "Size", *columns], ["---"] * (3 + len(columns))]

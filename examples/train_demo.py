@@ -14,10 +14,10 @@ import sys
 from pathlib import Path
 
 import av
-import crops
 import torch
 
 import vaezoo
+import vaezoo.data
 
 TRAINING = "astronaut.png brick.png camera.png coins.png hubble_deep_field.jpg ihc.png retina.jpg rocket.jpg"
 UNSEEN = "chelsea.png coffee.png motorcycle_left.png"
@@ -64,7 +64,7 @@ def initialise(path: Path) -> None:
 def package(folder: Path) -> None:
     """Measure the latent statistics on the training data, and store the model with them in float16."""
     vae = vaezoo.load(folder / "model.safetensors")
-    clips = (crops.read(file, 3, 9)[None] / 127.5 - 1 for file in crops.find(folder / "training"))
+    clips = (vaezoo.data.read(file, frames=9)[None] for file in sorted((folder / "training").iterdir()))
     z = torch.cat([vae.encode(clip, pad=True).mode()[0].flatten(1) for clip in clips], 1)
     statistics = {"latents_mean": z.mean(1).tolist(), "latents_std": z.std(1).tolist()}
     config = {key: [round(value, 4) for value in values] for key, values in statistics.items()}

@@ -15,7 +15,8 @@ TOKEN = "hf_mock"
 class Handler(BaseHTTPRequestHandler):
     """Revisions other than main are folders `REPO@REVISION`.
 
-    A repo that holds a file GATED needs `TOKEN`. One that holds MIRROR serves files by commit only.
+    A repo that holds a file GATED needs `TOKEN`. One that holds MIRROR serves files by commit only. One that
+    holds FORBIDDEN refuses with the text of that file.
     """
 
     def do_HEAD(self):
@@ -25,6 +26,8 @@ class Handler(BaseHTTPRequestHandler):
         repo, revision, name = match.groups()
         if (self.server.root / repo / "GATED").exists() and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if (self.server.root / repo / "FORBIDDEN").exists():
+            return self.answer(403, {"X-Error-Message": (self.server.root / repo / "FORBIDDEN").read_text()})
         if (self.server.root / repo / "MIRROR").exists() and revision not in self.server.commits:
             return self.answer(404, {})
         revision = self.server.commits.get(revision, revision)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.zoo import FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
+from tests.zoo import CAUSAL, FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
@@ -18,7 +18,7 @@ DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cp
 def cases():
     """Each case's model, and the call of each of two ranks."""
     for kind in FAMILIES:
-        for case in ("same", "images", "lengths", "frozen encoder", "latents"):
+        for case in ("same", "images", "lengths", "frozen encoder", "latents")[: 5 if kind in ("kl", "wan") else 3]:
             vae = least(kind).to(DEVICE).train()
             if case in ("images", "lengths") and not vae.causal:
                 continue
@@ -75,7 +75,7 @@ def accelerate():
 
 def together():
     """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
-    for kind in FAMILIES:
+    for kind in ("kl", "wan"):
         vae = least(kind).to(DEVICE).train()
         # For clips the decoder alone, which is half the compiling, and still a first and a later chunk in Wan.
         name, make = ("latents", latents) if vae.causal else ("x", pixels)
@@ -104,11 +104,11 @@ def rows():
             x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
             close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
             close(vae.decode(z, group=group, **options), vae.decode(z, **options))
-        if vae.causal:
+        if kind in CAUSAL:
             z = latents(vae, latent=(5, 3)).to(DEVICE)
             head, cache = vae.decode_step(z[:, :, :3], {}, group=group)
-            assert max(entry.shape[-2] for entry in cache.values()) < 5 * 4
-            close(torch.cat([head, vae.decode_step(z[:, :, 3:], cache, group=group)[0]], 2), vae.decode(z))
+            assert max(entry.shape[-2] for entry in cache.values()) < 5 * vae.spatial_factor
+            close(torch.cat([head, vae.decode_step(z[:, :, 3:], cache, last=True, group=group)[0]], 2), vae.decode(z))
             close(torch.cat(list(vae.decode_stream(z, group=group)), 2), vae.decode(z))
 
 

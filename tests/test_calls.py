@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @given(frames=st.integers(1, 20), height=st.integers(1, 21), width=st.integers(1, 21))
 def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
     vae = small(kind)
-    x = noise(1, 3, *[frames] * vae.causal, height, width)
+    height, width = (n + 4 * (kind == "ltx2") for n in (height, width))  # Reflection needs two latent pixels.
+    x = noise(1, vae.pixel_channels, *[frames] * vae.causal, height, width)
     z = vae.encode(x, pad=True).mode()
     assert z.shape == vae.latent_shape(x.shape, pad=True)
     y = vae.decode(z)
@@ -38,7 +39,7 @@ def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
 @pytest.mark.parametrize("recording", [False, True])
 def test_padding_repeats_the_edges(kind, recording):
     vae = small(kind)
-    x = noise(1, 3, *[14] * vae.causal, 7, 10)
+    x = noise(1, vae.pixel_channels, *[14] * vae.causal, 7, 14)
     padded = torch.nn.functional.pad(x, (0, 2, 0, 1, *[0, 3] * vae.causal), mode="replicate")
     with torch.set_grad_enabled(recording):
         close(vae.encode(x, pad=True).mean, vae.encode(padded).mean)
@@ -58,6 +59,8 @@ def test_padding_repeats_the_edges(kind, recording):
         ("sd15-vae", (3, 8, 8), r"\(B, C, H, W\)"),
         ("sd15-vae", (1, 3, 1, 8, 8), r"\(B, C, H, W\)"),
         ("qwen-image-layered-vae", (1, 3, 8, 8), "4 channels.*has 3"),
+        ("qwen-image-2.1-vae", (1, 4, 5, 16, 16), "a single frame"),
+        ("hunyuan-video-vae", (1, 3, 8, 16, 16), "5 and 9"),
         ("qwen-image-vae", (0, 3, 8, 8), "empty"),
     ],
 )
@@ -142,7 +145,7 @@ def test_the_posterior_is_alike_in_every_family(kind):
     leaves, spec = _pytree.tree_flatten(posterior)
     assert type(_pytree.tree_unflatten(leaves, spec)) is type(posterior)
     assert [leaf.shape for leaf in leaves] == [posterior.sample().shape] * 2
-    if kind.startswith("dc"):
+    if kind.startswith(("dc", "tae")):
         assert torch.equal(posterior.sample(), posterior.mode())
         assert posterior.kl().tolist() == [0, 0]
     else:
@@ -167,6 +170,9 @@ def test_normalize_follows_the_config_and_inverts(name):
         vae.bn.to_empty(device="cpu")
         mean, variance = vae.bn.running_mean.copy_(noise(128)), vae.bn.running_var.copy_(noise(128) + 2)
         expected = (torch.pixel_unshuffle(z, 2) - mean[:, None, None]) / (variance[:, None, None] + 1e-4).sqrt()
+    elif name.startswith("ltx"):
+        vae.latents_mean, vae.latents_std = noise(128), noise(128) + 2
+        expected = (z - vae.latents_mean.view(-1, 1, 1, 1)) / vae.latents_std.view(-1, 1, 1, 1)
     else:
         mean, std = (
             torch.tensor(values).view(-1, *[1] * (z.ndim - 2))
@@ -187,6 +193,21 @@ def test_cogvideox_15_inverts_its_scale_for_conditioning():
     close(new.normalize(z, conditioning=True), z / 0.7)
     close(new.denormalize(z / 0.7, conditioning=True), z)
     close(old.normalize(z, conditioning=True), z * 0.7)
+
+
+def test_each_preview_model_has_its_siblings_latents():
+    previews = {name: vaezoo.preview_for(name) for name in vaezoo.list_models()}
+    assert [previews[name] for name in ("flux1-vae", "sd15-vae", "qwen-image-vae", "wan2.2-vae")] == [
+        "taef1",
+        "taesd",
+        "taew2.1",
+        None,
+    ]
+    for name in filter(previews.get, previews):
+        large, tiny = (vaezoo.create(one, device="meta") for one in (name, previews[name]))
+        assert large.latent_shape((1, 3, *[9] * large.causal, 64, 64)) == tiny.latent_shape(
+            (1, 3, *[9] * large.causal, 64, 64)
+        )
 
 
 def test_wan_clamps_unless_told_not_to():

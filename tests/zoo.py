@@ -107,7 +107,14 @@ IN_DIFFUSERS = [kind for kind in SMALL if kind != "taehv"]
 
 every_model = pytest.mark.parametrize("kind", SMALL)
 every_family = pytest.mark.parametrize("kind", FAMILIES)
+every_one_in_diffusers = pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind in IN_DIFFUSERS])
 every_causal = pytest.mark.parametrize("kind", CAUSAL)
+
+
+def some(quick, slow=()):
+    """For laws that take seconds: `quick` in every run, and `slow` with --slow."""
+    marked = [pytest.param(kind, marks=pytest.mark.slow) for kind in slow.split()] if slow else []
+    return pytest.mark.parametrize("kind", [*quick.split(), *marked])
 
 
 def small(kind, **overrides):
@@ -124,6 +131,14 @@ def small(kind, **overrides):
 
 def fewest_stages(kind):
     """One of each block, for tests whose time goes into compiling."""
+    if kind == "hunyuan15":
+        return {"block_out_channels": (8, 16), "spatial_compression_ratio": 2, "temporal_compression_ratio": 2}
+    if kind == "taesd":
+        return {key: value[1:] for key, value in TINY.items()}
+    if kind == "ltx":
+        return {key: value[1:] for key, value in LTX_1.items() if isinstance(value, tuple)} | {
+            "decoder_block_out_channels": (16,)
+        }
     if kind.startswith(("wan", "qwen")):
         return {"dim_mult": (1, 1), "temperal_downsample": (True,)}
     if kind.startswith(("tae", "ltx", "hunyuan")):
@@ -168,6 +183,17 @@ def oracle(vae):
     model = getattr(diffusers, config["_class_name"]).from_config(config)
     model.load_state_dict(vae.state_dict())
     return model.eval()
+
+
+def decoded_by_diffusers(vae, z):
+    theirs = oracle(vae).to(z.dtype)
+    theirs.use_slicing, theirs.use_framewise_decoding = vae.arch.family == "hunyuan15", False
+    return theirs.decode(z, *[z.new_zeros(len(z))] * getattr(vae.arch, "timestep_conditioning", False)).sample
+
+
+def settled(vae, frames=3):
+    """A count of latent frames after which a stream gives output, and every layer has its entry in the cache."""
+    return frames + vae.arch.timing.settling("decode")
 
 
 def loss_of(recon, posterior=None):

@@ -3,17 +3,17 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._errors import BudgetError, CheckpointError, PrecisionError, ShapeError, UsageError, VaezooError
+from ._errors import BudgetError, CheckpointError, MediaError, PrecisionError, ShapeError, UsageError, VaezooError
 from ._registry import list_models, preview_for
 
 if _TYPE_CHECKING:
     from ._autoencoder import Autoencoder
-    from ._dataset import LatentDataset
     from ._kernels.select import backend
     from ._latents import Posterior
     from ._loading import CheckpointInfo, create, inspect, load
     from ._run.explain import Plan
     from ._saving import save
+    from .data._dataset import LatentDataset
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointInfo",
     "LatentDataset",
+    "MediaError",
     "Plan",
     "Posterior",
     "PrecisionError",
@@ -41,7 +42,7 @@ __all__ = [
 _HOMES = {
     "Autoencoder": "_autoencoder",
     "CheckpointInfo": "_loading",
-    "LatentDataset": "_dataset",
+    "LatentDataset": "data._dataset",
     "Posterior": "_latents",
     "Plan": "_run.explain",
     "backend": "_kernels.select",

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import time
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -12,6 +13,10 @@ from pathlib import Path
 from ._errors import WriteError
 
 _HOST = f"{zlib.crc32(platform.node().encode()):08x}"
+_ASKS_BY_SIGNAL = os.name == "posix"
+"""There signal 0 only asks whether a process exists. On Windows it would interrupt the process."""
+ABANDONED_AFTER = 600
+"""Seconds without a write, on Windows. A file that is still open cannot be removed there anyway."""
 
 
 @contextlib.contextmanager
@@ -35,11 +40,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def sweep(folder: Path) -> None:
     """Remove what killed processes of this machine left half-written in `folder`."""
-    for file in folder.glob(f".{_HOST}-*.partial") if os.name == "posix" else ():
+    for file in folder.glob(f".{_HOST}-*.partial"):
         match = re.fullmatch(r"\.\w+-(\d{1,9})-\w+\.partial", file.name)
-        try:
-            os.kill(int(match[1]) if match else os.getpid(), 0)  # Signal 0 only asks whether the process exists.
-        except ProcessLookupError:
-            file.unlink(missing_ok=True)
-        except PermissionError:
-            continue
+        with contextlib.suppress(OSError):
+            if match and _is_abandoned(file, int(match[1])):
+                file.unlink()
+
+
+def _is_abandoned(file: Path, process: int) -> bool:
+    if not _ASKS_BY_SIGNAL:
+        return time.time() - file.stat().st_mtime > ABANDONED_AFTER
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False

@@ -163,12 +163,7 @@ class Autoencoder(Network):
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
         """
         options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
-        decoding = options | {
-            "clamp": clamp,
-            "output_device": output_device,
-            "timestep": timestep,
-            "generator": generator,
-        }
+        decoding = dict(options, clamp=clamp, output_device=output_device, timestep=timestep, generator=generator)
         if x is None and latents is not None:
             return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
         if x is None or latents is not None:
@@ -192,9 +187,11 @@ class Autoencoder(Network):
         """Encode the next frames of a stream, and return the next cache. `{}` starts a stream; `cache` is not changed.
 
         Any cut gives the same latents: frames that do not yet fill a latent frame wait in the cache, so a posterior
-        may have no frames. Only CogVideoX differs: it takes at least 8 frames first, usually 9, and then multiples of 8.
+        may have no frames. Only CogVideoX differs: it takes at least 8 frames first, usually 9, and then multiples of
+        8.
 
-        `last=True` ends the stream. Waiting frames are padded by repeating the last one, and the cache comes back empty.
+        `last=True` ends the stream. Waiting frames are padded by repeating the last one, and the cache comes back
+        empty.
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
         options = checked_options(max_memory, wrap, group, output_device, window)
@@ -323,7 +320,8 @@ class Autoencoder(Network):
         )
 
     def prepack(self: Self, enabled: bool = True) -> Self:
-        """For serving: keep each convolution's weights in the form that its kernel takes, instead of redoing that per call.
+        """For serving: keep each convolution's weights in the form that its kernel takes, instead of redoing that per
+        call.
 
         A layer is packed when it first runs without gradients, and again for a size that takes another kernel. That
         costs memory beside the weights, which no budget counts: up to four times their size on a CPU in float32, and

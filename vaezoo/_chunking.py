@@ -14,7 +14,9 @@ class Chunk(NamedTuple):
     first: bool
     last: bool
     drained: int | None = None
-    """For a model that looks ahead: the layers whose delay, summed from the first, is at most this reach the clip's end."""
+    """For a model that looks ahead: the layers whose delay, summed from the first, is at most this reach the clip's
+    end.
+    """
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ class Timing:
         return sum(self.output(direction, size, first and i == 0) for i, size in enumerate(sizes))
 
     def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
-        """How many of a step's frames can be used now: the rest wait. At the end it may be more, by repeating the last."""
+        """How many of a step's frames can be used now: the rest wait.
+
+        At the end it may be more, by repeating the last.
+        """
         return frames
 
     def can_continue(self, direction: Direction, frames: int) -> bool:

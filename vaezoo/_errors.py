@@ -1,5 +1,16 @@
 """Every error that vaezoo raises on purpose. Each also derives from the fitting built-in."""
 
+import contextlib
+from collections.abc import Iterator
+
+_EXTRAS = {
+    "PIL": ("pillow numpy", "image"),
+    "numpy": ("pillow numpy", "image"),
+    "av": ("av", "video"),
+    "transformers": ("transformers", "training"),
+    "lpips": ("lpips", "lpips"),
+}
+
 
 class VaezooError(Exception):
     """Base class of vaezoo's errors."""
@@ -43,6 +54,10 @@ class WriteError(CheckpointError, OSError):
     """The system refused a write."""
 
 
+class MediaError(VaezooError, ValueError):
+    """One picture, clip or caption cannot be read or used."""
+
+
 class MissingExtraError(VaezooError, ImportError):
     """An optional dependency is not installed."""
 
@@ -52,3 +67,13 @@ def missing_extra(package: str, extra: str) -> MissingExtraError:
         f"This needs {package}, from the extra vaezoo[{extra}]. In a checkout: pip install '.[{extra}]'; "
         f"anywhere: pip install {package}"
     )
+
+
+@contextlib.contextmanager
+def naming_missing_extras() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in _EXTRAS:
+            raise
+        raise missing_extra(*_EXTRAS[package]) from error

@@ -111,7 +111,7 @@ def inspect(
         elements[tensor.dtype] += tensor.numel()
     return CheckpointInfo(
         family=model.arch.family,
-        layout=checkpoint.layout,
+        layout=str(checkpoint.layout),
         dtype=elements.most_common(1)[0][0],
         parameters=sum(p.numel() for p in model.parameters()),
         size_bytes=sum(n * dtype.itemsize for dtype, n in elements.items()),

@@ -63,7 +63,8 @@ def save(
         if path.suffix.lower() in _SAFETENSORS:
             tensorfile.write(temporary, weights, metadata.encode(config, layout) | family.metadata(arch, layout))
         else:
-            _write_pickle(temporary, weights, nested=layout in ("ldm", "sat"))
+            dense = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+            write_pickle(temporary, {"state_dict": dense} if layout in ("ldm", "sat") else dense)
 
 
 def _weights(model: Autoencoder, dtype: torch.dtype | None) -> tuple[dict[str, Tensor], Arch]:
@@ -107,10 +108,9 @@ def _finish_folder(folder: Path) -> None:
     os.replace(staged, folder / folders.CONFIG)
 
 
-def _write_pickle(path: Path, weights: dict[str, Tensor], nested: bool) -> None:
-    dense = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+def write_pickle(path: Path, content: Any) -> None:
     try:
         with open(path, "wb") as file:
-            torch.save({"state_dict": dense} if nested else dense, file)
+            torch.save(content, file)
     except RuntimeError as error:  # How torch reports a full disk.
         raise OSError(str(error.__context__ or error).partition("\n")[0]) from error

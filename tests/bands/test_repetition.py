@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.zoo import WIDE, both_ways, every_family, input_for, small, smallest
+from tests.zoo import WIDE, both_ways, input_for, small, smallest, some
 from vaezoo._bands import schedule
 
 
-@every_family
+@some("kl", "wan cogvideox dc hunyuan15")
 @both_ways
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []

@@ -1,5 +1,6 @@
 """Loading from a local mock hub, over HTTP."""
 
+import dataclasses
 import shutil
 
 import huggingface_hub
@@ -15,7 +16,7 @@ from tests.media import photo
 from tests.mock_hub import TOKEN, serving
 from tests.processes import python
 from tests.zoo import oracle, small
-from vaezoo._registry import DATA
+from vaezoo._registry import DATA, RECORDS
 
 
 @pytest.fixture
@@ -99,6 +100,35 @@ def test_gated_and_missing_repos_say_what_to_do(hub):
         vaezoo.load("no/such")
 
 
+def test_the_true_cause_of_a_failed_download_is_passed_on(hub, tmp_path):
+    for name in ("a/forbidden", "a/fine", "black-forest-labs/FLUX.2-dev"):
+        vaezoo.save(small("kl"), hub.root / name / "vae")
+    (hub.root / "a/forbidden/FORBIDDEN").write_text("Please enable access to public gated repositories")
+    (hub.root / "black-forest-labs/FLUX.2-dev/GATED").touch()
+    (tmp_path / "file").touch()
+    for source, options, words in (
+        ("a/forbidden", {}, "HTTP 403.*enable access to public gated"),
+        ("a/fine", {"cache_dir": tmp_path / "file" / "cache"}, "cannot be written.*Not a directory"),
+        ("flux2-vae", {}, "gated.*klein-4B"),
+    ):
+        with pytest.raises(vaezoo.CheckpointError, match=words):
+            vaezoo.load(source, **options)
+
+
+def test_a_model_that_is_not_on_the_hub_is_downloaded_once(hub, monkeypatch):
+    vae, record = small("taehv", latent_channels=16), RECORDS["taew2.1"]
+    vaezoo.save(vae, hub.root / "a/b/tiny.safetensors")
+    monkeypatch.setitem(
+        RECORDS, "taew2.1", dataclasses.replace(record, url=f"{hub.url}/a/b/resolve/main/tiny.safetensors")
+    )
+    with pytest.raises(vaezoo.CheckpointError, match="offline"):
+        vaezoo.load("taew2.1", local_files_only=True)
+    for _ in range(2):
+        same_weights(vaezoo.load("taew2.1"), vae)
+    assert hub.downloads == ["a/b/tiny.safetensors"]
+
+
+@pytest.mark.slow
 def test_a_photograph_goes_through_full_size_qwen_image_and_comes_back(hub, tmp_path):
     torch.manual_seed(0)
     vaezoo.save(vaezoo.create("qwen-image-vae", dtype=torch.bfloat16), hub.root / "Qwen/Qwen-Image/vae")
@@ -112,6 +142,7 @@ def test_a_photograph_goes_through_full_size_qwen_image_and_comes_back(hub, tmp_
     shutil.rmtree(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_published_checkpoint_is_checked_against_diffusers(hub, tmp_path):
     photo().save(tmp_path / "a.png")
     vaezoo.save(vaezoo.load("demo-vae"), hub.root / "Wan-AI/Wan2.2-TI2V-5B-Diffusers/vae")

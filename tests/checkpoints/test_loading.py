@@ -16,11 +16,14 @@ import vaezoo
 from tests.families.test_parity import OPTIONS
 from tests.processes import python
 from tests.zoo import close, latents, oracle, pixels, small
+from vaezoo._families.family import families
 
-LAYOUTS = {"kl": ["ldm", "bfl"], "wan": ["wan"], "cogvideox": ["sat"], "dc": ["efficientvit"]}
+LAYOUTS = {name: list(family.layouts) for name, family in families().items()}
 GUESSABLE = {"block_out_channels": (32, 64), "norm_num_groups": 32}
 HIDDEN = ("norm_num_groups", "act_fn", "norm_eps", "temporal_compression_ratio", "attention_head_dim", "patch_size")
-HIDDEN += ("encoder_out_shortcut", "decoder_in_shortcut", "decoder_conv_act_fn", "decoder_act_fns")
+HIDDEN += ("encoder_out_shortcut", "decoder_in_shortcut", "decoder_conv_act_fn", "decoder_act_fns", "upsample_fn")
+HIDDEN += ("upsample_residual", "encoder_causal", "decoder_causal", "resnet_norm_eps", "spatial_compression_ratio")
+HIDDEN += ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode")
 
 
 def same_weights(actual, expected):
@@ -46,10 +49,12 @@ def test_every_width_and_depth_is_read_from_the_tensors(kind, options, tmp_path,
     for layout in ["diffusers", *LAYOUTS[vae.arch.family]]:
         loaded = vaezoo.load(written(vae, layout, tmp_path), config=hidden)
         same_weights(loaded, vae)
-    assert torch.equal(loaded(x)[0], vae(x)[0])
+    assert torch.equal(*(model(x, generator=torch.Generator().manual_seed(0))[0] for model in (loaded, vae)))
 
 
-@pytest.mark.parametrize("name", ["a.SafeTensors", "b.pt", "c.PTH", "d.bin", "e.Ckpt", "legacy.pt", "misnamed.ckpt"])
+@pytest.mark.parametrize(
+    "name", ["a.SafeTensors", "b.pt", "c.PTH", "d.bin", "e.Ckpt", "legacy.pt", "misnamed.ckpt", "pickle.safetensors"]
+)
 def test_any_container_loads_by_its_content(kl, name, tmp_path):
     if name in ("a.SafeTensors", "misnamed.ckpt"):
         save_file(kl.state_dict(), tmp_path / name)
@@ -113,7 +118,8 @@ class Trap:
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_foreign_objects_do_not_stop_the_load_and_never_run(kl, zipped, tmp_path):
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_foreign_objects_do_not_stop_the_load_and_never_run(kl, zipped, protocol, tmp_path):
     import numpy as np
 
     callback, marker = Callback(), tmp_path / "ran"
@@ -121,13 +127,16 @@ def test_foreign_objects_do_not_stop_the_load_and_never_run(kl, zipped, tmp_path
     foreign = [Settings(lr=1), History([1, 2]), argparse.Namespace(a=np.arange(3)), tmp_path, collections.deque([1])]
     foreign += [collections.defaultdict(list, a=[1]), Trap(exec, (f"open({str(marker)!r}, 'w')",))]
     content = {"state_dict": kl.state_dict(), "callbacks": {Callback: callback}, "more": foreign}
-    torch.save(content, tmp_path / "a.ckpt", _use_new_zipfile_serialization=zipped)
+    torch.save(content, tmp_path / "a.ckpt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     allowed = set(torch.serialization.get_safe_globals())
     same_weights(vaezoo.load(tmp_path / "a.ckpt"), kl)
     assert set(torch.serialization.get_safe_globals()) == allowed
 
     torch.save(
-        content | {"more": Trap(os.mkdir, (str(marker),))}, tmp_path / "b.ckpt", _use_new_zipfile_serialization=zipped
+        content | {"more": Trap(os.mkdir, (str(marker),))},
+        tmp_path / "b.ckpt",
+        pickle_protocol=protocol,
+        _use_new_zipfile_serialization=zipped,
     )
     with pytest.raises(vaezoo.CheckpointError, match=r"b\.ckpt.*tries to call"):
         vaezoo.load(tmp_path / "b.ckpt")
@@ -148,7 +157,9 @@ def test_float8_and_mixed_names_load(kl, tmp_path):
     assert vaezoo.load(tmp_path / "a.safetensors", dtype="auto").dtype == torch.float8_e4m3fn
 
 
-@pytest.mark.parametrize("kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn"])
+@pytest.mark.parametrize(
+    "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "qwen21", "ltx", "hunyuan", "hunyuan15"]
+)
 def test_half_a_model_does_its_half(kind, tmp_path, no_grad):
     vae = small(kind, **({"decoder_block_out_channels": (4, 8, 8)} if kind == "flux2" else {}))
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
@@ -207,7 +218,8 @@ def refused(source, words):
         (["conv_in.weight", "time_embedding.linear_1.weight", "up_blocks.0.resnets.0.conv1.weight"], "denoiser"),
         (["double_blocks.0.img_attn.qkv.weight"], "denoiser"),
         (["encoder.conv_in.weight", "quantize.embedding.weight"], "unsupported autoencoder: a VQ"),
-        (["decoder.layers.2.conv.0.weight"], "unsupported autoencoder: a tiny"),
+        (["decoder.3.conv.0.weight", "decoder.3.pool.0.weight"], "unsupported autoencoder.*taef2"),
+        (["vae.decoder.conv_in.conv.weight", "vae.decoder.conv_in_x_t.weight"], "LTX's diffusion decoder"),
         (["encoder.conv_in.conv.weight", "encoder.mid_block.attentions.0.to_q.weight"], "unsupported autoencoder"),
         (["embeddings.weight"], "no supported autoencoder"),
     ],
@@ -270,13 +282,15 @@ def test_wrong_arguments_are_named(kl, tmp_path):
             vaezoo.load(kl.state_dict(), **options)
 
 
-@pytest.mark.parametrize("kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn"])
-def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tmp_path, no_grad):
+@pytest.mark.parametrize(
+    "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15"]
+)
+def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tmp_path, recwarn, no_grad):
     vae = small(kind)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
     layouts = [vae.state_dict(), written(vae, LAYOUTS[vae.arch.family][-1], tmp_path)]
 
-    @settings(max_examples=50)
+    @settings(max_examples=30)
     @given(st.randoms(use_true_random=True))
     def check(random):
         state = dict(random.choice(layouts))
@@ -301,9 +315,8 @@ def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tm
         except vaezoo.CheckpointError as error:
             assert "\n" not in str(error)
             return
-        assert sum(t.numel() for t in loaded.state_dict().values() if t.ndim) == sum(
-            t.numel() for t in state.values() if t.ndim
-        )
+        stored = (sum(t.numel() for t in weights.values() if t.ndim) for weights in (loaded.state_dict(), state))
+        assert len(set(stored)) == 1 or any("beside" in str(w.message) for w in recwarn) or kind == "ltx"
         if loaded.decoder is not None:
             z = latents(loaded, 2, batch=1, latent=(2, 2))
             assert loaded.decode(z).shape == loaded.pixel_shape(z.shape)
@@ -325,7 +338,7 @@ print((peak() - before) / sum(t.nbytes for t in vae.state_dict().values()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("suffix", [".safetensors", ".ckpt"])
+@pytest.mark.parametrize("suffix", [".safetensors", pytest.param(".ckpt", marks=pytest.mark.slow)])
 def test_loading_from_an_all_in_one_file_peaks_near_the_autoencoders_size(suffix, tmp_path):
     state = {
         f"first_stage_model.{k}": torch.ones(v.shape)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import vaezoo
 from tests.checkpoints.test_loading import GUESSABLE, LAYOUTS, same_weights
 from tests.processes import python
-from tests.zoo import every_model, oracle, small
+from tests.zoo import IN_DIFFUSERS, every_model, oracle, small
 from weights_convert._cli import main
 
 
@@ -22,7 +22,7 @@ def test_any_layout_to_any_other_and_back_is_bit_identical(kind, dtype, tmp_path
     for i, layout in enumerate([*LAYOUTS[vae.arch.family], "diffusers"]):
         target = tmp_path / f"{i}.safetensors"
         assert main(["convert", str(source), str(target), "--to", layout]) == 0
-        assert vaezoo.inspect(target).layout == layout
+        assert vaezoo.inspect(target).layout == ("taehv" if kind == "taehv" else layout)
         source = target
     assert source.read_bytes() == (tmp_path / "start" / "diffusion_pytorch_model.safetensors").read_bytes()
     loaded = vaezoo.load(source, dtype=dtype)
@@ -30,7 +30,7 @@ def test_any_layout_to_any_other_and_back_is_bit_identical(kind, dtype, tmp_path
     assert loaded.arch == vae.arch
 
 
-@every_model
+@pytest.mark.parametrize("kind", IN_DIFFUSERS)
 def test_diffusers_loads_our_folders(kind, tmp_path):
     vae = small(kind)
     vaezoo.save(vae, tmp_path)
@@ -96,7 +96,8 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "words"), [("a.safetensors", "wan", "diffusers, ldm, bfl"), ("folder", "ldm", "one file")]
+    ("name", "layout", "words"),
+    [("a.safetensors", "wan", "diffusers, comfyui, ldm, bfl"), ("folder", "ldm", "one file")],
 )
 def test_a_wrong_layout_is_named(name, layout, words, tmp_path):
     with pytest.raises(vaezoo.CheckpointError, match=words):

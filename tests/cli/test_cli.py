@@ -1,4 +1,4 @@
-"""`vaezoo list` and `vaezoo roundtrip`."""
+"""`vaezoo list`, `roundtrip` and `compare`."""
 
 import json
 
@@ -11,6 +11,7 @@ import vaezoo
 from tests.media import pan, photo, read_video, vaezoo_command, write_video
 from tests.processes import python
 from tests.zoo import every_family, small
+from vaezoo._cli.arguments import parser
 
 
 def report(capsys, *args):
@@ -91,3 +92,30 @@ def test_a_missing_extra_gets_the_install_command(package, file, extra, tmp_path
     code = f"import sys; sys.modules[{package!r}] = None; from vaezoo._cli import main; sys.exit(main())"
     (line,) = python("-c", code, "roundtrip", "demo-vae", tmp_path / file, expect=1).stderr.splitlines()
     assert f"pip install '.[{extra}]'" in line
+
+
+def test_compare_scores_each_model_as_roundtrip_does(tmp_path, capsys):
+    vaezoo.save(small("kl"), other := tmp_path / "vae")
+    (tmp_path / "in").mkdir()
+    photo(64, 48).save(tmp_path / "in" / "a.png")
+    write_video(tmp_path / "in" / "b.mp4", pan(5, 32, 32))
+    models, sheet = [other, "demo-vae"], tmp_path / "sheet.png"
+    expected = [report(capsys, model, tmp_path / "in")["overall"] for model in models]
+    assert vaezoo_command("compare", *models, "--data", tmp_path / "in", "--json", "-o", sheet) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["model"] for row in rows] == list(map(str, models))
+    for row, overall in zip(rows, expected):
+        assert (row["psnr"], row["ssim"]) == pytest.approx((overall["psnr"], overall["ssim"]))
+        assert row["peak_bytes"] > 0 and row["seconds"] > 0
+    assert rows[0]["latent_values_per_pixel"] == 4 / 4**2
+    assert Image.open(sheet).size == (3 * 192, 14 + 2 * (48 + 32))
+
+    (tmp_path / "in" / "broken.png").touch()
+    assert vaezoo_command("compare", *models, "--data", tmp_path / "in", "--buckets", "16x24", "--frames", 1) == 1
+    table, errors = capsys.readouterr()
+    assert len(table.splitlines()) == 3 and "broken.png" in errors
+
+
+def test_every_help_text_is_ascii():
+    (commands,) = (action.choices for action in parser()._actions if action.choices)
+    assert all(command.format_help().isascii() for command in commands.values())

@@ -16,9 +16,9 @@ import vaezoo
 from tests.media import pan, photo, read_video, vaezoo_command, write_video
 from tests.processes import command, environment, python
 from tests.zoo import close, every_model, small
-from vaezoo._cli import images, videos, workers
-from vaezoo._latent_files import describe
 from vaezoo._measure import peak_memory
+from vaezoo.data import _workers as workers
+from vaezoo.data import read
 
 
 @pytest.fixture
@@ -34,7 +34,8 @@ def encode(folder, capsys):
         assert vaezoo_command("encode", model, folder, folder.parent / out, *options) == expect
         captured = capsys.readouterr()
         run.errors = captured.err
-        return captured.out.strip()
+        run.summary = captured.out
+        return captured.out.partition("\n")[0]
 
     return run
 
@@ -56,9 +57,8 @@ def test_the_dataset_gives_the_normalised_posterior_of_each_file(kind, folder, e
     photo().save(folder / "a.png")
     write_video(folder / "b.mp4", pan(19, 16, 16))
     assert encode(model=folder.parent / "vae") == "2 written, 0 skipped, 0 failed"
-    image = images.read(folder / "a.png", 3, 10**6)[None]
-    frames = torch.stack(list(videos.Video(folder / "b.mp4", 3, 10**6, None, None)))
-    clip = vae.encode(frames.transpose(0, 1)[None], pad=True).mean if vae.causal else vae.encode(frames).mean
+    image, frames = (read(folder / name, channels=vae.pixel_channels)[None] for name in ("a.png", "b.mp4"))
+    clip = vae.encode(frames if vae.causal else frames[0].transpose(0, 1), pad=True, window=vae.arch.usual_window).mean
     clip = vae.normalize(clip)[0] if vae.causal else vae.normalize(clip).transpose(0, 1)
     modes, samples = (vaezoo.LatentDataset(folder.parent / "out", sample=sample) for sample in (False, True))
     assert modes.sources == ["a.png", "b.mp4"]
@@ -111,7 +111,7 @@ def test_buckets_are_batched_by_shape(folder, encode):
     encode("--buckets", "24x40,40x24,32x32", "--crop", "random", out="single")
     assert [stored(folder, f"{i}.png").shape[1:] for i in range(5)] == [(3, 5), (5, 3), (3, 5), (4, 4), (3, 5)]
     close(stored(folder, "2.png"), stored(folder, "2.png", "single"))
-    assert describe(folder.parent / "out" / "1.png.safetensors")[0].original_size == [80, 60]
+    assert vaezoo.LatentDataset(folder.parent / "out", details=True)[1]["original_size"].tolist() == [80, 60]
     dataset = vaezoo.LatentDataset(folder.parent / "out")
     assert sorted(len(batch) for batch in torch.utils.data.DataLoader(dataset, batch_sampler=dataset.batches(2))) == [
         1,
@@ -120,7 +120,7 @@ def test_buckets_are_batched_by_shape(folder, encode):
         2,
     ]
     shares = [dataset.batches(2, seed=1, rank=rank, world_size=3) for rank in range(3)]
-    assert [len(share) for share in shares] == [2, 2, 2]
+    assert [[len(batch) for batch in share] for share in shares] == [[1, 1, 1]] * 3
     assert {index for share in shares for batch in share for index in batch} == set(range(5))
 
 
@@ -148,7 +148,7 @@ def test_images_as_people_have_them_give_the_latents_of_clean_ones(folder, encod
             image.save(folder / name)
     for other in ("a.txt", ".DS_Store", "._a.png"):
         (folder / other).write_text("not a picture")
-    assert encode() == "18 written, 0 skipped, 0 failed"
+    assert encode() == "18 written, 0 skipped, 0 failed, 3 ignored"
     for i, name in enumerate(variants):
         close(stored(folder, name), stored(folder, f"twin{i}.png"))
 
@@ -157,7 +157,7 @@ def test_a_four_channel_model_keeps_alpha(folder):
     image = photo()
     image.putalpha(51)
     image.save(folder / "a.png")
-    close(images.read(folder / "a.png", 4, 10**6), torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1)
+    close(read(folder / "a.png", channels=4), torch.tensor(np.array(image)).permute(2, 0, 1) / 127.5 - 1)
 
 
 @pytest.mark.parametrize(
@@ -176,15 +176,13 @@ def test_a_four_channel_model_keeps_alpha(folder):
 def test_videos_as_people_have_them_give_the_pixels_of_clean_ones(how, folder):
     frames = pan(5, 45, 31)
     write_video(folder / "a.mp4", [np.rot90(frame, -how.get("rotation", 0) // 90) for frame in frames], **how)
-    found = torch.stack(list(videos.Video(folder / "a.mp4", 3, 10**6, None, None)))
+    found = read(folder / "a.mp4").transpose(0, 1)
     close(found, torch.tensor(np.stack(frames)).permute(0, 3, 1, 2) / 127.5 - 1, 2.5 / 127.5)
 
 
 def test_frame_rate_and_count_follow_the_timestamps(folder):
     write_video(folder / "a.mp4", pan(5), times=[0, 1, 9, 10, 30])
-    every, resampled = (
-        torch.stack(list(videos.Video(folder / "a.mp4", 3, 10**6, *how))) for how in ((None, None), (7, 20))
-    )
+    every, resampled = (read(folder / "a.mp4", **how).transpose(0, 1) for how in ({}, {"frames": 7, "fps": 20}))
     assert torch.equal(resampled, every[[0, 1, 3, 3, 3, 3, 4]])
 
 
@@ -224,6 +222,7 @@ def test_memory_is_flat_in_the_length_of_a_clip(folder, encode):
     assert peaks[1] < 1.05 * peaks[0]
 
 
+@pytest.mark.slow
 def test_two_ranks_write_the_files_of_one_process(folder, encode):
     fill(folder, 7)
     (folder / "broken.png").touch()
@@ -246,7 +245,7 @@ def test_a_killed_run_and_two_runs_at_once_do_no_harm(folder, encode):
     twins = [subprocess.Popen(arguments, env=environment(), stderr=subprocess.DEVNULL) for _ in range(2)]
     assert [twin.wait() for twin in twins] == [0, 0]
     assert encode() == "0 written, 60 skipped, 0 failed"
-    assert len(list(out.iterdir())) == 60
+    assert len(list(out.iterdir())) == 60 + 1  # And the index.
 
 
 def test_a_dataset_refuses_what_would_train_on_wrong_latents(folder, encode):

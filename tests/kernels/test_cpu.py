@@ -11,7 +11,17 @@ from hypothesis import strategies as st
 
 import vaezoo
 from tests.spies import Operations
-from tests.zoo import WIDE, close, every_family, latents, noise, oracle, pixels, small
+from tests.zoo import (
+    WIDE,
+    close,
+    decoded_by_diffusers,
+    every_one_in_diffusers,
+    latents,
+    noise,
+    oracle,
+    pixels,
+    small,
+)
 from vaezoo._kernels.convolution import ConvSpec
 from vaezoo._kernels.cpu import matmul, onednn, upsampler, winograd
 from vaezoo._kernels.torch import convolution
@@ -90,14 +100,15 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
         close(ours, theirs)
 
 
-@every_family
+@every_one_in_diffusers
 @pytest.mark.parametrize("features", ["zen-3", "zen-4", "graviton-3"])
 def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
     processor(features)
     vae = small(kind, **WIDE[kind])
     x = pixels(vae, 9, batch=1, latent=(7, 6) if vae.causal else (17, 19))
     with torch.no_grad():
-        expected = oracle(vae)(x).sample
+        encoded = oracle(vae).encode(x)[0]
+        expected = decoded_by_diffusers(vae, encoded.mode() if vae.arch.variational else encoded)
     for recording in (False, True):
         with torch.set_grad_enabled(recording), Operations() as seen:
             close(vae(x)[0], expected, 1e-4)
@@ -144,11 +155,11 @@ def test_the_versions_of_cudnn_with_broken_3d_kernels_get_none(dtype, cudnn, sta
     assert kernel.prepare(torch.empty(4, 4, 3, 3, 3)).ndim == (4 if stacks else 5)
 
 
-@every_family
+@every_one_in_diffusers
 def test_bfloat16_is_as_accurate_as_in_diffusers(kind, no_grad):
     vae = small(kind)
     z = latents(vae, 3, latent=(8, 8))
-    exact, theirs = vae.decode(z), oracle(vae).bfloat16().decode(z.bfloat16()).sample
+    exact, theirs = vae.decode(z), decoded_by_diffusers(vae, z.bfloat16())
     for recording in (False, True):
         with torch.set_grad_enabled(recording):
             assert (vae.bfloat16().decode(z) - exact).abs().mean() <= 1.1 * (theirs - exact).abs().mean()
@@ -166,7 +177,7 @@ def test_group_norm_is_exact_far_from_zero(recording):
         close(vae.decode(z), exact, 1e-4)
 
 
-@every_family
+@every_one_in_diffusers
 def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     vae = small(kind, **WIDE[kind])
     z = latents(vae, 1, batch=1, latent=(16, 16))
@@ -174,7 +185,7 @@ def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     for weight in vae.decoder.parameters():
         weight.data.mul_(0.9)  # Through .data, which leaves no trace in the version counter.
     assert not torch.allclose(vae.decode(z), before)
-    close(vae.decode(z), oracle(vae).decode(z).sample, 1e-4)
+    close(vae.decode(z), decoded_by_diffusers(vae, z), 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["wan22", "cogvideox"])

@@ -7,7 +7,19 @@ import torch
 
 import vaezoo
 from tests.spies import Operations
-from tests.zoo import DEVICE, SMALL, close, gradients, latents, least, loss_of, noise, pixels, same_gradients, smallest
+from tests.zoo import (
+    DEVICE,
+    close,
+    gradients,
+    latents,
+    least,
+    loss_of,
+    noise,
+    pixels,
+    same_gradients,
+    smallest,
+    some,
+)
 from vaezoo._kernels.tensors import to_channels_last
 from vaezoo._kernels.torch import TORCH
 from vaezoo._kernels.torch.cells import Cell
@@ -191,14 +203,18 @@ def both_backends(run):
     return results
 
 
-@pytest.mark.parametrize("kind", SMALL)
+@some("kl wan22 dc taesd", "cogvideox dc-bn qwen21 taehv ltx ltx-strided hunyuan hunyuan15")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
-    x, z = pixels(vae, 9, batch=2, latent=(3, 2)), latents(vae, 4, batch=2, latent=(3, 2))
+    batch = 1 if vae.causal and kind != "wan22" else 2  # The interpreter runs each program in Python.
+    x, z = (
+        pixels(vae, 9, batch=batch, latent=(3, 2)),
+        latents(vae, 4 if kind == "cogvideox" else 3, batch=batch, latent=(3, 2)),
+    )
     close(*both_backends(lambda: vae.encode(x).mean), 1e-4)
     close(*both_backends(lambda: vae.decode(z)), 1e-4)
-    if vae.causal:
-        close(*both_backends(lambda: vae(pixels(vae, None, latent=(2, 2)))[0]), 1e-4)
+    if kind in ("wan22", "cogvideox", "ltx"):
+        close(*both_backends(lambda: vae(pixels(vae, None, batch=1, latent=(2, 2)))[0]), 1e-4)
         close(*both_backends(lambda: torch.cat(list(vae.decode_stream(z)), 2)), 1e-4)
 
 

@@ -6,7 +6,18 @@ import torch
 import vaezoo
 from benchmarks import memory
 from benchmarks.rows import Row
-from tests.zoo import close, every_causal, every_model, gradients, latents, loss_of, pixels, same_gradients, small
+from tests.zoo import (
+    close,
+    every_causal,
+    every_model,
+    gradients,
+    latents,
+    loss_of,
+    pixels,
+    same_gradients,
+    settled,
+    small,
+)
 from vaezoo._measure import peak_memory
 
 
@@ -43,20 +54,22 @@ def test_loss_and_gradients_are_the_same(kind, frames):
 @pytest.mark.parametrize("offload", [False, True])
 def test_a_cache_passed_in_gets_its_gradients(kind, offload):
     vae = small(kind)
-    z = latents(vae, 7, latent=(2, 3))
+    z = latents(vae, settled(vae) + 4, latent=(2, 3))
     with torch.no_grad():
-        _, start = vae.decode_step(z[:, :, :3], {})
+        _, start = vae.decode_step(z[:, :, :-4], {})
 
     def run():
         cache = {key: tensor.clone().requires_grad_() for key, tensor in start.items()}
-        return loss_of(vae.decode_step(z[:, :, 3:], cache)[0]), cache
+        return loss_of(vae.decode_step(z[:, :, -4:], cache, last=kind.startswith("ltx"))[0]), {
+            key: t for key, t in cache.items() if t.numel()
+        }
 
     with_and_without(vae, run, offload=offload)
 
 
 @every_model
 def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
-    vae, peaks = small(kind).requires_grad_(False), []
+    vae, peaks = small(kind, **({"num_decoder_blocks": (3, 3, 1)} if kind == "taesd" else {})).requires_grad_(False), []
 
     def run():
         z = latents(vae, 9, batch=1, latent=(8, 8)).requires_grad_()
@@ -69,6 +82,7 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     assert peaks[1] < peaks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
 def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
     row = Row("checkpointing", name, "decode", (33, 480, 720), 0.25)
@@ -117,13 +131,13 @@ def test_offloading_takes_every_chunk_border(kind, monkeypatch):
     z = latents(vae, 4)
     _, cache = vae.decode_step(z[:, :, :2], {})
     vae.decode_step(z[:, :, 2:], cache)
-    assert {id(tensor) for tensor in cache.values()} <= {id(tensor) for tensor in packed}
+    assert {id(tensor) for tensor in cache.values() if tensor.numel()} <= {id(tensor) for tensor in packed}
 
 
 @every_causal
 def test_detaching_the_cache_truncates_backpropagation(kind):
     vae = small(kind)
-    first, second = (latents(vae, n).requires_grad_() for n in (3, 2))
+    first, second = (latents(vae, n).requires_grad_() for n in (settled(vae), 2))
     _, cache = vae.decode_step(first, {})
     loss_of(vae.decode_step(second, {key: tensor.detach() for key, tensor in cache.items()})[0]).backward()
     assert first.grad is None

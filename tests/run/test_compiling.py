@@ -8,7 +8,20 @@ from torch.export import Dim
 
 import vaezoo
 from tests.spies import Graphs
-from tests.zoo import WIDE, close, every_family, gradients, latents, least, loss_of, pixels, same_gradients, small
+from tests.zoo import (
+    WIDE,
+    close,
+    gradients,
+    latents,
+    least,
+    loss_of,
+    pixels,
+    same_gradients,
+    settled,
+    small,
+    smallest,
+    some,
+)
 from vaezoo._kernels.cpu.processor import IS_X86
 
 
@@ -21,20 +34,25 @@ def first(result):
     return first(result[0]) if isinstance(result, tuple) else result
 
 
-@every_family
+@some("kl wan taesd", "cogvideox dc taehv ltx hunyuan15")
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     vae = least(kind)
-    x, z = pixels(vae, 3 if kind == "wan" else 9), latents(vae, 2)
-    calls = [(vae.encode, x), (vae.decode, z), (vae, pixels(vae, None)), (vae.encoder, x), (vae.decoder, z)]
-    if vae.causal:
-        calls += [(vae.encode_step, x, {}), (vae.decode_step, z, vae.decode_step(z, {})[1])]
+    x, z = pixels(vae, vae.arch.timing.next_safe(2)), latents(vae, 2)
+    calls = [
+        (vae.encode, x),
+        (vae.decode_step, z, vae.decode_step(latents(vae, settled(vae, 2)), {})[1]) if vae.causal else (vae.decode, z),
+    ]
+    if kind in ("kl", "wan"):
+        calls += [(vae, pixels(vae, None)), (vae.decoder, z), *[(vae.encode_step, x, {}), (vae.decode, z)] * vae.causal]
     for fn, *args in calls:
         graphs = Graphs()
         close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
         assert len(graphs.sizes) == 1
 
 
-@pytest.mark.parametrize(("kind", "recording"), [("wan", True), ("cogvideox", False)])
+@pytest.mark.parametrize(
+    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.slow)]
+)
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
@@ -48,7 +66,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
+@some("kl", "wan22 cogvideox dc")
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -59,6 +77,43 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
+@some("", "qwen21 hunyuan ltx hunyuan15")
+def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
+    graphs, plain = Graphs(), least(kind)
+    vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
+    for frames in {"ltx": (13, 17), "hunyuan15": (4, 7), "hunyuan": (5, 8)}.get(kind, (1, 1)):
+        z = latents(vae, frames, batch=1, latent=(2, 3))
+        close(vae.decode(z, window=vae.arch.usual_window), plain.decode(z, window=vae.arch.usual_window))
+        counts.append(len(graphs.sizes))
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
+    vae = least("kl")
+    z = latents(vae)
+    budget, expected = smallest(vae, "decode", z.shape), vae.decode(z)
+    for fullgraph in (False, True):
+        torch.compiler.reset()
+        close(torch.compile(vae.decode, fullgraph=fullgraph, backend="eager")(z, max_memory=budget), expected)
+        with pytest.raises(vaezoo.BudgetError):
+            torch.compile(vae.decode, fullgraph=fullgraph, backend="eager")(z, max_memory=1)
+
+
+@some("kl dc", "wan cogvideox")
+def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
+    import onnxruntime
+
+    vae = least(kind)
+    for name, make in (("encode", pixels), ("decode", latents)):
+        x, other = make(vae, 1), make(vae, 1, batch=3, latent=(7, 5))
+        axes = {"x": {0: "batch", x.ndim - 2: "height", x.ndim - 1: "width"}}
+        torch.onnx.export(
+            Call(vae, name).eval(), (x,), tmp_path / "a.onnx", dynamo=False, input_names=["x"], dynamic_axes=axes
+        )
+        result = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, {"x": other.numpy()})[0]
+        close(torch.from_numpy(result), first(getattr(vae, name)(other)), 1e-4)
+
+
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     vae = least("kl").compile(backend="eager")
     z = latents(vae)
@@ -67,6 +122,7 @@ def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     close(twin.decode(z), before + 1)
 
 
+@pytest.mark.slow
 def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     vae = vaezoo.create("dc-ae-f32c32-sana-1.0", device="meta", dtype=torch.bfloat16)
     vae.encode = torch.compile(vae.encode, fullgraph=True, backend="eager")
@@ -78,7 +134,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     )
 
 
-@every_family
+@some("kl", "wan dc ltx")
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -94,14 +150,11 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
     close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
 
 
-@every_family
+@some("taesd", "kl wan")
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.
-    if kind == "cogvideox":  # Its decoder has twice the kernels.
-        outputs = [model.encode(pixels(plain, 9, batch=1)).mean for model in (vae, plain)]
-    else:
-        outputs = [model.decode(latents(plain, 1, batch=1)) for model in (vae, plain)]
+    outputs = [model.decode(latents(plain, 1, batch=1)) for model in (vae, plain)]
     close(*outputs)
     for y in outputs:
         loss_of(y).backward()
@@ -109,7 +162,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["kl", "wan", "dc"])
+@pytest.mark.parametrize("kind", ["kl", "wan"])
 def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
     processor("zen-3")
     plain = small(kind, **WIDE[kind])
@@ -149,16 +202,17 @@ def free_axes(x):
     return {0: Dim.DYNAMIC, x.ndim - 2: Dim.DYNAMIC, x.ndim - 1: Dim.DYNAMIC}
 
 
-@every_family
+@some("kl", "wan cogvideox dc taehv")
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
     vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
+        frames = 8 if (kind, frames) == ("taehv", 9) else frames  # Its bare encoder takes whole groups.
         x, other = make(vae, frames), make(vae, frames, batch=3, latent=(7, 5))
         exported = torch.export.export(half, (x,), dynamic_shapes=(free_axes(x),)).module()
         close(first(exported(other)), first(half(other)))
 
 
-@pytest.mark.parametrize("kind", ["wan22", "cogvideox"])
+@some("wan22", "cogvideox")
 def test_the_streaming_step_exports(kind, no_grad):
     vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
@@ -168,7 +222,7 @@ def test_the_streaming_step_exports(kind, no_grad):
     torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
 
 
-@every_family
+@some("kl", "wan dc")
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

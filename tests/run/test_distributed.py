@@ -6,7 +6,11 @@ from tests.processes import python
 
 
 @pytest.mark.parametrize(
-    ("scenarios", "processes"), [("ddp accelerate rows", 2), ("fsdp", 2), ("together", 2), ("rows", 3)]
+    ("scenarios", "processes"),
+    [
+        ("ddp rows", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("accelerate fsdp together", 2), ("rows", 3)]),
+    ],
 )
 def test_ranks_agree_with_one_process(scenarios, processes):
     output = python("-m", "tests.ranks", *scenarios.split(), processes=processes).stdout

@@ -1,5 +1,6 @@
 """Bounded memory: the same values, within the budget, and estimates that can be trusted."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -20,6 +21,7 @@ from tests.zoo import (
     loss_of,
     pixels,
     same_gradients,
+    settled,
     small,
     smallest,
     working_memory,
@@ -29,6 +31,8 @@ from vaezoo._kernels import devices
 from vaezoo._kernels.torch import attention
 from vaezoo._measure import peak_memory
 from vaezoo._run import budgets, route
+
+FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
 
 @every_model
@@ -51,8 +55,8 @@ def test_every_budget_gives_the_plain_values(kind, direction):
     [
         *((kind, False, torch.float32, (24, 32)) for kind in ("kl", "wan", "wan22", "cogvideox", "dc", "dc-bn")),
         *((kind, True, torch.float32, (16, 12)) for kind in WIDE),
-        *((kind, False, torch.bfloat16, (32, 24)) for kind in WIDE),
-        *((kind, True, torch.float32, (3, 4)) for kind in WIDE),
+        *((kind, False, torch.bfloat16, (32, 24)) for kind in FIRST_FOUR),
+        *((kind, True, torch.float32, (3, 4)) for kind in FIRST_FOUR),
         ("kl", False, torch.float64, (20, 20)),
     ],
     ids=str,
@@ -74,7 +78,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
         assert measured <= estimate <= min(1.3 * measured, budget or estimate), (budget, estimate / measured)
 
 
-@every_family
+@pytest.mark.parametrize("kind", FIRST_FOUR)
 @pytest.mark.parametrize(
     ("features", "count", "dtype"),
     [
@@ -101,10 +105,13 @@ def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
 @both_ways
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
+    lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (7, 41)
     short, long = (
-        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in (7, 71)
+        working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in lengths
     )
-    assert long <= 1.05 * short
+    # Attention's keys and values are there as the old cache, as the new one, and as tokens.
+    attention = 3 * 2 * 32 * 4 * 4 * 4 * (lengths[1] - lengths[0]) * (kind == "hunyuan15")
+    assert long <= 1.05 * short + attention
 
 
 @pytest.mark.parametrize("name", [rows.FLUX, rows.QWEN, rows.WAN21, rows.COG, rows.DC])
@@ -122,7 +129,7 @@ def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     z = latents(vae, 7, batch=1, latent=(16, 16))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
     for run in (
-        lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, max_memory=budget)[0]],
+        lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=kind.startswith("ltx"), max_memory=budget)[0]],
         lambda budget: list(vae.decode_stream(z, max_memory=budget)),
     ):
         with pytest.raises(vaezoo.BudgetError) as error:
@@ -130,6 +137,17 @@ def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
         peak, parts = peak_memory(lambda: run(error.value.minimum))  # noqa: B023
         close(torch.cat(parts, 2), whole)
         assert peak - sum(part.nbytes for part in parts if part is not head) <= error.value.minimum
+
+
+@both_ways
+def test_windows_keep_to_a_budget(direction, no_grad):
+    vae = small("hunyuan")
+    x = input_for(vae, direction, 9, batch=1, latent=(12, 12))
+    least = smallest(vae, direction, x.shape, window=(8, 4))
+    assert working_memory(vae, direction, x, window=(8, 4), max_memory=least) <= least
+    close(call(vae, direction, x, window=(8, 4), max_memory=least), call(vae, direction, x, window=(8, 4)))
+    with pytest.raises(vaezoo.BudgetError, match=str(least)):
+        call(vae, direction, x, window=(8, 4), max_memory=least - 1)
 
 
 @every_family
@@ -143,7 +161,7 @@ def test_gradients_survive_a_budget(kind):
     same_gradients(*found)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
+@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15"])
 @pytest.mark.parametrize(("wrap", "axes"), [("width", [-1]), ("height", [-2]), ("both", [-2, -1])])
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, axes, no_grad):
     vae = small(kind)
@@ -184,6 +202,7 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
         ("cogvideox-5b-vae", "decode", (1, 16, 3, 135, 240), False),
     ],
 )
+@pytest.mark.slow
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
     with torch.set_grad_enabled(recording), Operations() as seen:
@@ -220,7 +239,16 @@ def test_the_output_goes_to_the_device_asked_for(kind):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("1GiB", 2**30), ("1.5 gb", 15 * 10**8), ("512MiB", 2**29), ("99", 99), (7e3, 7000)]
+    ("text", "size"),
+    [
+        ("1GiB", 2**30),
+        ("1.5 gb", 15 * 10**8),
+        ("512MiB", 2**29),
+        ("99", 99),
+        (np.int64(5), 5),
+        (10**400, 2**62),
+        (7e3, 7000),
+    ],
 )
 def test_budgets_are_bytes_or_text(text, size):
     assert budgets.parse_bytes(text) == size

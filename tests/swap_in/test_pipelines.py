@@ -1,6 +1,7 @@
 """Real diffusers pipelines, built small, give the same picture with our class as with theirs."""
 
 import logging
+import runpy
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from PIL import Image
 
 import vaezoo
 import vaezoo.diffusers
+from tests.conftest import ROOT
 from tests.zoo import close, noise, oracle, small
 
 PICTURE = Image.fromarray((noise(32, 32, 3) * 127 + 128).byte().numpy())
@@ -271,3 +273,11 @@ def test_swap_works_after_a_pipeline_was_offloaded(recipe, switch):
 @pytest.mark.slow
 def test_the_swap_in_is_an_attribute_of_the_package():
     subprocess.run([sys.executable, "-c", "import vaezoo; vaezoo.diffusers.swap"], check=True)
+
+
+@pytest.mark.parametrize("recipe", [sd, flux1])
+def test_the_preview_example_shows_each_step(recipe, tmp_path):
+    (pipe, call), tiny = build(recipe), small("taesd")
+    previewer = runpy.run_path(ROOT / "examples" / "preview.py")["previewer"]
+    picture(pipe, call | {"strength": 1.0, "callback_on_step_end": previewer(tiny, tmp_path, 32)})
+    assert [Image.open(file).size for file in sorted(tmp_path.iterdir())] == [(32, 32)] * 2

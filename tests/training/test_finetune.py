@@ -1,5 +1,8 @@
-"""examples/finetune.py."""
+"""`vaezoo finetune`, and examples/finetune.py, which calls it."""
 
+import json
+import os
+import shutil
 import subprocess
 import time
 
@@ -8,12 +11,13 @@ import torch
 from PIL import Image
 
 import vaezoo
-from tests.checkpoints.test_loading import same_weights
 from tests.conftest import ROOT
-from tests.media import pan, photo, write_video
+from tests.media import pan, photo, vaezoo_command, write_video
 from tests.processes import command, environment, python
-from tests.zoo import small
-from vaezoo._cli import images
+from tests.zoo import close, every_family, small
+from vaezoo._registry import DATA
+from vaezoo.data import read
+from vaezoo.training import psnr
 
 
 def arguments(tmp_path, kind, out):
@@ -36,10 +40,35 @@ def arguments(tmp_path, kind, out):
     ]
 
 
+def same_runs(folder, other, tolerance):
+    states = [torch.load(run / "state.pt") for run in (folder, other)]
+    for part in ("model", "discriminator", "average"):
+        torch.testing.assert_close(states[0][part], states[1][part], rtol=0, atol=tolerance)
+    torch.testing.assert_close(
+        *(vaezoo.load(run / "model.safetensors").state_dict() for run in (folder, other)), rtol=0, atol=tolerance
+    )
+
+
+def finetune(tmp_path, kind, *more, out="out"):
+    return vaezoo_command("finetune", *arguments(tmp_path, kind, out)[1:], "--perceptual=none", *more)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
-    settings = ["--steps=24", "--save-every=3", "--accumulate=2"]
+    settings = [
+        "--steps=24",
+        "--save-every=3",
+        "--accumulate=2",
+        "--ema=0.5",
+        "--adversarial=0.01",
+        "--adversarial-start=2",
+    ]
     output = python(*arguments(tmp_path, "wan", "whole"), *settings).stdout
-    x = images.read(tmp_path / "data" / "0.png", 3, 10**6)[None]
+    x = read(tmp_path / "data" / "0.png")[None]
     before, after = (
         10 * torch.log10(4 / (vaezoo.load(tmp_path / name)(x)[0] - x).square().mean()).item()
         for name in ("start", "whole/model.safetensors")
@@ -56,19 +85,102 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
     assert torch.load(tmp_path / "broken" / "state.pt")["step"] < 24
     assert "lr=0.003" in python(*broken, "--lr=1", expect=1).stderr
     python(*broken)
-    same_weights(*(vaezoo.load(tmp_path / name / "model.safetensors") for name in ("whole", "broken")))
+    same_runs(tmp_path / "broken", tmp_path / "whole", 0)
+    assert (tmp_path / "broken" / "metrics.jsonl").read_text() == (tmp_path / "whole" / "metrics.jsonl").read_text()
 
 
-def test_two_processes_tune_the_decoder_alone(tmp_path):
-    python(
-        *arguments(tmp_path, "kl", "out"),
-        "--steps=3",
-        "--accumulate=2",
-        "--decoder-only",
-        "--augment",
-        "--checkpointing",
-        processes=2,
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ("wan", "--checkpointing --decoder-only --augment", 1e-5),
+        pytest.param("taesd", "--checkpointing --compile --bf16", 1e-2, marks=pytest.mark.slow),
+    ],
+)
+def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, options, tolerance, tmp_path):
+    settings = ["--steps=3", "--lr=1e-4", "--ema=0.9", "--adversarial=0.5", "--adversarial-start=1", *options.split()]
+    python(*arguments(tmp_path, kind, "one"), *settings, "--accumulate=4")
+    python(*arguments(tmp_path, kind, "two"), *settings, "--accumulate=2", processes=2)
+    # Adam's first steps keep little more than a gradient's sign. Its running mean has the gradients themselves.
+    for optimizer in ("optimizer", "discriminator_optimizer"):
+        states = (torch.load(tmp_path / run / "state.pt")[optimizer]["state"].values() for run in ("two", "one"))
+        two, one = (torch.cat([entry["exp_avg"].flatten() for entry in state]) for state in states)
+        assert (two - one).norm() <= 10 * tolerance * one.norm()
+    before, after = small(kind), vaezoo.load(tmp_path / "two" / "model.safetensors")
+    assert torch.equal(next(after.encoder.parameters()), next(before.encoder.parameters())) == (
+        "--decoder-only" in options
     )
-    before, after = small("kl"), vaezoo.load(tmp_path / "out" / "model.safetensors")
-    same_weights(after.encoder, before.encoder)
-    assert not torch.equal(after.decoder.conv_out.weight, before.decoder.conv_out.weight)
+    assert not torch.equal(next(after.decoder.parameters()), next(before.decoder.parameters()))
+
+
+@every_family
+def test_every_family_trains_against_a_discriminator(kind, tmp_path):
+    assert finetune(tmp_path, kind, "--steps=2", "--frames=9", "--adversarial=0.1", "--checkpointing", "--bf16") == 0
+    assert {"psnr", "ssim", "loss", "discriminator_term"} <= metrics(tmp_path / "out")[-1].keys()
+    assert not torch.equal(
+        *(next(vaezoo.load(tmp_path / name).decoder.parameters()) for name in ("start", "out/model.safetensors"))
+    )
+
+
+def test_the_saved_model_is_the_average_and_a_finished_run_can_go_on(tmp_path):
+    weights = []
+    for steps in (1, 2):
+        assert finetune(tmp_path, "kl", f"--steps={steps}", "--ema=0.75") == 0
+        weights.append(torch.load(tmp_path / "out" / "state.pt")["model"]["decoder.conv_out.weight"])
+    assert not torch.equal(*weights)
+    close(
+        vaezoo.load(tmp_path / "out" / "model.safetensors").decoder.conv_out.weight,
+        0.75 * weights[0] + 0.25 * weights[1],
+        1e-7,
+    )
+    assert [line["step"] for line in metrics(tmp_path / "out")] == [0, 1, 2]
+
+
+def test_a_damaged_demo_model_recovers(tmp_path, no_grad):
+    vae, x = vaezoo.load("demo-vae"), read(DATA / "sample.jpg")[None, :, :96, :96]
+    sound = psnr(vae(x)[0], x)
+    torch.manual_seed(0)
+    vae.decoder.conv_out.weight.mul_(0.5)
+    vae.decoder.conv_out.bias.add_(0.2)
+    vaezoo.save(vae, tmp_path / "damaged")
+    (tmp_path / "data").mkdir()
+    for i in range(6):
+        photo(64, 64, 9 * i).save(tmp_path / "data" / f"{i}.png")
+    options = ["--decoder-only", "--steps=40", "--size=32", "--lr=1e-3", "--perceptual=none"]
+    with torch.enable_grad():
+        assert vaezoo_command("finetune", tmp_path / "damaged", tmp_path / "data", tmp_path / "out", *options) == 0
+    damaged, tuned = psnr(vae(x)[0], x), psnr(vaezoo.load(tmp_path / "out" / "model.safetensors")(x)[0], x)
+    assert tuned > damaged + 0.5 * (sound - damaged) > damaged + 3
+
+
+def test_a_broken_file_is_named_and_the_output_is_no_data(tmp_path, capsys):
+    arguments(tmp_path, "kl", "")
+    photo().save(tmp_path / "data" / "cut.jpg")
+    os.truncate(tmp_path / "data" / "cut.jpg", 700)
+    for steps in (8, 9):
+        assert finetune(tmp_path, "kl", f"--steps={steps}", out="data/out") == 0
+    assert "cut.jpg: cannot be read" in capsys.readouterr().err
+    (tmp_path / "data" / "1.png").rename(tmp_path / "data" / "1b.png")
+    assert finetune(tmp_path, "kl", "--steps=10", out="data/out") == 1
+    assert "1.png, 1b.png" in capsys.readouterr().err
+
+
+def test_a_full_disk_gets_one_line_and_keeps_the_last_state(tmp_path, capsys, monkeypatch):
+    assert finetune(tmp_path, "kl", "--steps=1") == 0
+
+    def full(*_):
+        raise RuntimeError("[enforce fail at inline_container.cc] unexpected pos") from OSError(
+            28, "No space left on device"
+        )
+
+    monkeypatch.setattr(torch, "save", full)
+    assert finetune(tmp_path, "kl", "--steps=2") == 1
+    assert "state.pt: cannot be written" in capsys.readouterr().err.splitlines()[-1]
+    assert torch.load(tmp_path / "out" / "state.pt")["step"] == 1
+
+
+def test_a_run_of_the_example_script_resumes_with_its_own_loss(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "fixtures")
+    shutil.copytree("run-v1", tmp_path / "run")
+    settings = ["--steps=2", "--size=8", "--frames=5", "--batch-size=1"]
+    assert vaezoo_command("finetune", "model-v1-folder", "media", tmp_path / "run", *settings) == 0
+    assert torch.load(tmp_path / "run" / "state.pt")["settings"]["perceptual"] == "none"

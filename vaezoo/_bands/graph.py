@@ -32,7 +32,8 @@ class Graph:
     wrap_rows: bool = False
     wrap_columns: bool = False
     splits_hooked_layers: bool = False
-    """True if a layer that must be called is called on each band, because the budget has no room for its whole input."""
+    """True if a layer that must be called is called on each band, because the budget has no room for its whole input.
+    """
     nodes: list[LazyMap | Reduction] = field(default_factory=list)
     tables: dict[Any, Any] = field(default_factory=dict)
     """What kernels keep for each other until the pass ends. See `Operation.tables`."""

@@ -8,7 +8,10 @@ from .graph import Graph, LazyMap, Reduction, Window
 
 @dataclass(eq=False)
 class Tally(Graph):
-    """A graph that keeps no node. Each counts for as long as Python holds it, exactly as a tensor in its place would."""
+    """A graph that keeps no node.
+
+    Each counts for as long as Python holds it, exactly as a tensor in its place would.
+    """
 
     dry: bool = True
     live: int = 0

@@ -58,7 +58,9 @@ def find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Foun
 
 
 def unfinished_config(folder: Path) -> Path | None:
-    """The config of the folder's weights, if a `save` was killed after it had replaced those and before it replaced that."""
+    """The config of the folder's weights, if a `save` was killed after it had replaced those and before it replaced
+    that.
+    """
     staged, weights = folder / NEXT_CONFIG, folder / f"{STEM}.safetensors"
     if not (staged.is_file() and weights.is_file()):
         return None

@@ -2,7 +2,7 @@
 
 import ctypes
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,10 +49,10 @@ def read(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 class Pieces(NamedTuple):
-    """A tensor too large to hold: `like` is its twin on the meta device, and `data` yields its bytes in order."""
+    """A tensor too large to hold: `like` is its twin on the meta device, and `data()` yields its bytes in order."""
 
     like: Tensor
-    data: Iterable[bytes]
+    data: Callable[[], Iterable[bytes]]
 
 
 def write(path: Path, values: Mapping[str, Tensor | Pieces], metadata: Mapping[str, str]) -> None:
@@ -71,12 +71,16 @@ def write(path: Path, values: Mapping[str, Tensor | Pieces], metadata: Mapping[s
     with open(path, "wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            value = values[name]
-            if isinstance(value, Pieces):
-                file.writelines(value.data)
-            else:
-                dense = value.detach().cpu().contiguous()
-                file.write(raw_bytes(dense))
+            file.writelines(bytes_of(values[name]))
+
+
+def bytes_of(value: Tensor | Pieces) -> Iterator[bytes | memoryview]:
+    """Each part is valid until the next is asked for."""
+    if isinstance(value, Pieces):
+        yield from value.data()
+    else:
+        dense = value.detach().cpu().contiguous()
+        yield raw_bytes(dense)
 
 
 def raw_bytes(dense: Tensor) -> memoryview:

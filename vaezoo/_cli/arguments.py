@@ -2,38 +2,57 @@
 
 import argparse
 import math
-import re
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
 
 MAX_PIXELS = 100_000_000
+PERCEPTUAL = ("dino", "lpips", "none")
 
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="vaezoo", description="The autoencoders of image and video diffusion models.")
     top.add_argument("--version", action="version", version=f"vaezoo {__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+    for name, module, declare, summary in (
+        ("list", "listing", lambda sub: None, "show the models"),
+        (
+            "check",
+            "check",
+            _check,
+            "test each backend of this machine against the plain formulas; exit with 1 if one is wrong",
+        ),
+        ("roundtrip", "roundtrip", _roundtrip, "encode and decode an image, a video or a folder, and measure the loss"),
+        ("compare", "compare", _compare, "score several models on the same pictures and clips"),
+        ("encode", "encode", _encode, "write a latent file for each picture and clip"),
+        ("decode", "decode", _decode, "turn latent files back into pictures and videos"),
+        ("pack", "pack", _pack, "write a folder of latent files as WebDataset shards"),
+        (
+            "finetune",
+            "finetune",
+            _finetune,
+            "train a model on a folder of pictures and clips; the same command resumes",
+        ),
+    ):
+        # The example script has always taken a unique start of a flag, and it hands its flags to finetune.
         sub = commands.add_parser(
-            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
+            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=name == "finetune"
         )
         sub.set_defaults(module=module)
-        if name != "list":
-            _model(sub, runs=name != "check")
-        return sub
+        declare(sub)
+    return top
 
-    command("list", "listing", "show the models")
 
-    sub = command(
-        "check", "check", "test each backend of this machine against the plain formulas; exit with 1 if one is wrong"
-    )
+def _check(sub: argparse.ArgumentParser) -> None:
+    _model(sub, runs=False)
     sub.add_argument("photograph", type=Path, nargs="?", metavar="PHOTOGRAPH", help="default: a bundled one")
     sub.add_argument("--size", type=_count, default=256, metavar="N", help="the side to resize it to (default: 256)")
     sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
-    sub = command("roundtrip", "roundtrip", "encode and decode an image, a video or a folder, and measure the loss")
+
+def _roundtrip(sub: argparse.ArgumentParser) -> None:
+    _model(sub)
     sub.add_argument("input", type=Path, nargs="?", metavar="INPUT", help="default: a bundled photograph")
     sub.add_argument(
         "-o", "--output", type=Path, help="default: NAME-roundtrip.png or .mp4 here; for a folder, nothing"
@@ -42,36 +61,117 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
     _reading(sub)
 
-    sub = command("encode", "encode", "write a latent file for each image and video in a folder")
-    sub.add_argument("input", type=Path, metavar="INPUT_DIR")
-    sub.add_argument("output", type=Path, metavar="OUTPUT_DIR")
-    sizes = sub.add_mutually_exclusive_group()
-    sizes.add_argument(
-        "--resolution", type=_count, metavar="N", help="resize to about N×N pixels, in buckets by aspect ratio"
+
+def _compare(sub: argparse.ArgumentParser) -> None:
+    _model(sub, several=True)
+    add = sub.add_argument
+    add("--data", type=Path, required=True, metavar="FOLDER", help="the pictures and clips to score them on")
+    add("--perceptual", choices=PERCEPTUAL, nargs="?", const="dino", help="also a perceptual distance (alone: dino)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="SHEET",
+        help="a picture to write, with crops of the worst cases side by side",
     )
-    sizes.add_argument("--buckets", type=_sizes, metavar="HxW,...", help="resize to the one nearest in aspect ratio")
-    sub.add_argument(
-        "--bucket-step", type=_count, default=64, metavar="N", help="sides of --resolution's buckets (default: 64)"
-    )
-    sub.add_argument(
-        "--crop",
-        choices=["center", "top", "random", "none"],
-        help="what to keep if the shape does not fit; none stretches into a bucket, and else pads "
-        "(default: center with buckets, else none)",
-    )
-    sub.add_argument("--batch-size", type=_count, metavar="N", help="images per pass (default: 8, and 1 on a CPU)")
-    sub.add_argument("--workers", type=_count, default=4, metavar="N", help="threads that read files (default: 4)")
+    _sizing(sub)
     _reading(sub)
 
-    sub = command("decode", "decode", "turn latent files back into pictures and videos")
+
+def _encode(sub: argparse.ArgumentParser) -> None:
+    _model(sub)
+    add = sub.add_argument
+    add("input", type=Path, metavar="INPUT_DIR", help="a folder or one file; a.txt is the caption of a.jpg")
+    add("output", type=Path, metavar="OUTPUT_DIR")
+    add("--flip", action="store_true", help="also store the mirror image's latents; each read picks one")
+    add("--mask", action="store_true", help="also store alpha, at the latents' size")
+    add("--batch-size", type=_count, metavar="N", help="pictures per pass (default: 8, and 1 on a CPU)")
+    add("--workers", type=_count, default=4, metavar="N", help="threads that read files (default: 4)")
+    _sizing(sub)
+    add = _reading(sub, several_lengths=True).add_argument
+    add("--stride", type=_count, metavar="N", help="cut each clip into windows of --frames that start N frames apart")
+    add("--min-frames", type=_count, metavar="N", help="leave out shorter clips and shorter last windows")
+    add("--trim", action="store_true", help="cut down to a valid length, instead of repeating the last frame")
+
+
+def _decode(sub: argparse.ArgumentParser) -> None:
+    _model(sub)
     sub.add_argument("input", type=Path, metavar="LATENTS", help="a file or a folder")
     sub.add_argument("output", type=Path, metavar="OUTPUT", help="a file or a folder")
-    sub.add_argument("--any-model", action="store_true", help="accept latents of other weights, as for a tuned decoder")
-    return top
+    sub.add_argument("--any-model", action="store_true", help="accept latents that another encoder wrote")
 
 
-def _model(sub: argparse.ArgumentParser, runs: bool) -> None:
-    sub.add_argument("model", metavar="MODEL", help="a name, a hub repo, a file or a folder")
+def _pack(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("latents", type=Path, metavar="LATENTS", help="a folder that vaezoo encode wrote")
+    sub.add_argument("output", type=Path, metavar="OUT", help="a folder for latents-000000.tar and so on")
+    sub.add_argument("--shard-size", default="1GB", metavar="SIZE", help="default: 1GB")
+    sub.add_argument("--shuffle", action="store_true", help="mix the items across the shards, in a fixed order")
+
+
+def _finetune(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("model", metavar="MODEL", help="a name, a hub repo, a file or a folder")
+    add("data", type=Path, metavar="DATA", help="a folder of pictures and clips")
+    add(
+        "out",
+        type=Path,
+        metavar="OUT",
+        help="a folder for model.safetensors, metrics.jsonl, validation.png and state.pt",
+    )
+    add("--like", metavar="NAME", help="the published model that a lone file is like")
+    add("--fresh", action="store_true", help="start from random weights; MODEL is then a name")
+    add("--decoder-only", action="store_true", help="freeze the encoder, so that the latents stay as they are")
+    add("--steps", type=_count, default=1000, metavar="N", help="raise it to go on with a finished run (default: 1000)")
+    add("--lr", type=_weight, default=1e-5, help="the peak learning rate (default: 1e-5)")
+    add("--ema", type=_decay, metavar="DECAY", help="save and validate an average of the weights, such as with 0.999")
+    add("--seed", type=int, default=0)
+    add = sub.add_argument_group("data").add_argument
+    add("--validation", type=Path, metavar="FOLDER", help="default: every tenth file of DATA, up to 8, is held out")
+    add("--batch-size", type=_count, default=4, metavar="N", help="pictures, or frames of clips, per pass (default: 4)")
+    add("--accumulate", type=_count, default=1, metavar="N", help="passes per step and process (default: 1)")
+    add("--size", type=_side, default=256, metavar="N", help="the side of the crops (default: 256)")
+    add("--frames", type=_side, default=9, metavar="N", help="the length of the clips, for a video model (default: 9)")
+    add("--augment", action="store_true", help="vary scale, direction and colour")
+    add = sub.add_argument_group("loss").add_argument
+    add("--loss", choices=["l1", "l2"], default="l1", help="the error of the pixels (default: l1)")
+    add(
+        "--kl-weight",
+        type=_weight,
+        default=1e-6,
+        metavar="WEIGHT",
+        help="against that error summed over a sample (default: 1e-6)",
+    )
+    add("--perceptual", choices=PERCEPTUAL, help="default: dino, or that of the run that is resumed")
+    add("--perceptual-weight", type=_weight, default=0.1, metavar="WEIGHT", help="default: 0.1")
+    add(
+        "--adversarial",
+        type=_weight,
+        default=0.0,
+        metavar="WEIGHT",
+        help="train against a patch discriminator, such as with 0.1",
+    )
+    add(
+        "--adversarial-start",
+        type=int,
+        default=0,
+        metavar="STEP",
+        help="the steps to take before it joins (default: 0)",
+    )
+    add = sub.add_argument_group("running").add_argument
+    add("--device", help="default: the best there is")
+    add("--bf16", action="store_true", help="compute in bfloat16, with autocast")
+    add("--checkpointing", action="store_true", help="save memory by recomputing activations")
+    add("--compile", action="store_true", help="use torch.compile")
+    add(
+        "--save-every", type=_count, default=200, metavar="N", help="steps between saving and validating (default: 200)"
+    )
+    add("--workers", type=_whole, default=0, metavar="N", help="processes that read files (default: 0)")
+
+
+def _model(sub: argparse.ArgumentParser, runs: bool = True, several: bool = False) -> None:
+    name, count = ("models", "+") if several else ("model", None)
+    sub.add_argument(name, nargs=count, metavar="MODEL", help="a name, a hub repo, a file or a folder")
     add = sub.add_argument_group("model").add_argument
     add("--like", metavar="NAME", help="the published model that a lone file is like")
     add("--device", help="default: the best there is")
@@ -79,12 +179,45 @@ def _model(sub: argparse.ArgumentParser, runs: bool) -> None:
     if runs:
         add("--max-memory", metavar="SIZE", help="bound the working memory, as in 2GiB; the result is the same")
         add("--compile", action="store_true", help="use torch.compile")
+        add("--window", type=_counts, metavar="LENGTH,STRIDE", help="HunyuanVideo 1's windows in time (default: 16,12)")
 
 
-def _reading(sub: argparse.ArgumentParser) -> None:
-    add = sub.add_argument_group("reading").add_argument
-    add("--frames", type=_count, metavar="N", help="take only a video's first N frames")
-    add("--fps", type=_rate, help="resample videos to this rate (default: keep every frame)")
+def _sizing(sub: argparse.ArgumentParser) -> None:
+    group = sub.add_argument_group("sizing")
+    either = group.add_mutually_exclusive_group().add_argument
+    either(
+        "--resolution",
+        type=_count,
+        metavar="N",
+        help="resize to about N by N pixels, in buckets by aspect ratio; at most 16384",
+    )
+    either(
+        "--buckets", type=_sizes, metavar="HxW,...", help="resize to the one of these that is nearest in aspect ratio"
+    )
+    group.add_argument(
+        "--bucket-step", type=_count, default=64, metavar="N", help="sides of --resolution's buckets (default: 64)"
+    )
+    group.add_argument(
+        "--crop",
+        choices=["center", "top", "random", "none"],
+        help="what to keep if the shape does not fit; none stretches into a bucket, and else pads "
+        "(default: center with buckets, else none)",
+    )
+
+
+def _reading(sub: argparse.ArgumentParser, several_lengths: bool = False) -> argparse._ArgumentGroup:
+    group = sub.add_argument_group("reading")
+    add = group.add_argument
+    if several_lengths:
+        add(
+            "--frames",
+            type=_counts,
+            metavar="N,...",
+            help="take a clip's first N frames; of several N, the most that fit",
+        )
+    else:
+        add("--frames", type=_count, metavar="N", help="take only a clip's first N frames")
+    add("--fps", type=_rate, help="resample clips to this rate (default: keep every frame)")
     add(
         "--max-pixels",
         type=_count,
@@ -92,6 +225,36 @@ def _reading(sub: argparse.ArgumentParser) -> None:
         metavar="N",
         help="refuse larger pictures (default: %(default)s)",
     )
+    return group
+
+
+def _number(text: str, fits: Callable[[float], bool], expected: str) -> float:
+    try:
+        if fits(number := float(text)):
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+
+def _weight(text: str) -> float:
+    return _number(text, lambda n: 0 <= n < math.inf, "a number of at least 0")
+
+
+def _decay(text: str) -> float:
+    return _number(text, lambda n: 0 <= n < 1, "a number from 0 to below 1, such as 0.999")
+
+
+def _whole(text: str) -> int:
+    return int(_number(text, lambda n: n >= 0 and n.is_integer(), "a whole number of at least 0"))
+
+
+def _side(text: str) -> int:
+    return int(_number(text, lambda n: 1 <= n <= 16384 and n.is_integer(), "a whole number from 1 to 16384"))
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(part.strip()) for part in text.split(",")]
 
 
 def _dtype(text: str) -> str:
@@ -105,10 +268,7 @@ def _count(text: str) -> int:
 
 
 def _rate(text: str) -> float:
-    rate = float(text) if re.fullmatch(r"\d+\.?\d*", text) else math.nan
-    if not 0 < rate <= 1000:
-        raise argparse.ArgumentTypeError(f"expected frames per second, up to 1000, not {text!r}")
-    return rate
+    return _number(text, lambda n: 0 < n <= 1000, "frames per second, up to 1000")
 
 
 def _sizes(text: str) -> list[list[int]]:

@@ -11,15 +11,14 @@ from .._checking import Finding
 from .._kernels.devices import best_device
 from .._loading import load, usable_device
 from .._registry import DATA
-from . import images
-from .arguments import MAX_PIXELS
+from ..data._pixels import read
 from .report import mebibytes, printable, table
 
 
 def run(args: Namespace) -> int:
     device = usable_device(args.device or best_device())
     vae = load(args.model, like=args.like, device=device)
-    photograph = images.read(args.photograph or DATA / "sample.jpg", vae.pixel_channels, MAX_PIXELS)
+    photograph = read(args.photograph or DATA / "sample.jpg", frames=1, channels=vae.pixel_channels).squeeze(1)
     inputs = _checking.inputs_from(vae, photograph, args.size)
     findings = list(_checking.check(vae, args.model, inputs, getattr(torch, args.dtype)))
     reference = str(_checking.reference_dtype(device)).removeprefix("torch.")

@@ -15,8 +15,7 @@ def printable(text: object) -> str:
     return str(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def failure(item: object, error: Exception) -> str:
-    cause = " ".join(str(error).split()) or type(error).__name__
+def failure(item: object, cause: str) -> str:
     return printable(f"failed: {cause}" if cause.startswith(f"{item}:") else f"failed: {item}: {cause}")
 
 

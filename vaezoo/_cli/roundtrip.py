@@ -1,40 +1,40 @@
 """`vaezoo roundtrip`."""
 
 import contextlib
+import functools
 import json
 import statistics
-import sys
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from .._errors import NotFoundError, UsageError
 from .._registry import DATA
-from . import images, media
-from .codec import Codec
-from .metrics import Quality
-from .report import failure, printable, table
-from .sizing import Sizing
+from ..data import _images, _sources
+from ..data._media import VIDEOS, failing_alone
+from ..data._options import Options
+from ..data._pixels import is_clip, videos
+from ..data._roundtrip import RoundTrip
+from ..training._scores import Quality
+from .report import printable, table
+from .running import READING_OPTIONS, open_model, picked, print_failure
 
 Result = dict[str, Any]
 
 
 def run(args: Namespace) -> int:
-    source = args.input or DATA / "sample.jpg"
+    source, options = args.input or DATA / "sample.jpg", Options(**picked(args, *READING_OPTIONS))
     jobs = _jobs(source, args.output)
-    codec, results, failed = Codec(args, fingerprint=False), [], []
+    codec, results = open_model(args, args.model), []
     for name, path, output in tqdm(jobs, unit="file", disable=len(jobs) == 1 or None):
-        try:
-            measured = (_video if media.is_video(path) else _image)(codec, path, output, args)
+        with failing_alone(functools.partial(print_failure, path)):
+            measured = _measure(RoundTrip(codec, path, name, options), output, args.side_by_side)
             results.append({"file": name, "output": output and str(output), **measured})
-        except media.ITEM_ERRORS as error:
-            failed.append(name)
-            tqdm.write(failure(path, error), sys.stderr)
+    done = {result["file"] for result in results}
+    failed = [name for name, _, _ in jobs if name not in done]
     overall = {key: statistics.fmean(result[key] for result in results) for key in ("psnr", "ssim") if results}
     overall["seconds"] = sum(result["seconds"] for result in results)
     if args.json:
@@ -58,63 +58,42 @@ def _jobs(source: Path, output: Path | None) -> list[tuple[str, Path, Path | Non
     if output is not None and output.resolve() == source.resolve():
         raise UsageError(f"{output}: is the input, which would be lost. Choose another output.")
     if source.is_dir():
-        files = [(path.relative_to(source).as_posix(), path) for path in media.find(source, skip=output)]
+        found = _sources.find(source, output)
+        files = [(found.name(path), path) for path in found.files]
+        for path in (path for path, reason in found.ignored.items() if "plug-in" in reason):
+            print_failure(path, found.ignored[path])
         jobs = [(name, path, output and output / (name + _ending(path))) for name, path in files]
     else:
         default = Path(f"{source.stem}-roundtrip{_ending(source)}")
         jobs = [(source.name, source, default if output is None else output / default if output.is_dir() else output)]
     for _, path, target in jobs:
-        if media.is_video(path):
-            from . import videos
+        if path.suffix.lower() in VIDEOS:
+            videos()
         if target is not None:
-            (videos if media.is_video(path) else images).check_name(target)
+            is_video = path.suffix.lower() in VIDEOS or (target.suffix.lower() in VIDEOS and _ending(path) == ".mp4")
+            (videos() if is_video else _images).check_name(target)
     return jobs
 
 
 def _ending(path: Path) -> str:
-    return ".mp4" if media.is_video(path) else ".png"
+    with failing_alone(lambda cause: None):  # It is named when its turn comes.
+        return ".mp4" if is_clip(path) else ".png"
+    return ".png"
 
 
-def _image(codec: Codec, path: Path, output: Path | None, args: Namespace) -> Result:
-    x, quality = images.read(path, codec.vae.pixel_channels, args.max_pixels), Quality()
-    start = time.perf_counter()
-    z = codec.encode(Sizing(codec.vae.spatial_factor).pad(x)[None]).mode()
-    y = _cropped(codec.decode(z)[0], x)
-    seconds = time.perf_counter() - start
-    quality.add(x, y)
-    if output:
-        images.write(output, torch.cat([x, y], -1) if args.side_by_side else y)
-    return _result(list(x.shape[1:]), list(z.shape), quality, seconds)
-
-
-def _video(codec: Codec, path: Path, output: Path | None, args: Namespace) -> Result:
-    from . import videos
-
-    video = videos.Video(path, codec.vae.pixel_channels, args.max_pixels, args.frames, args.fps)
-    sizing, quality, seconds, frames, latent_frames = Sizing(codec.vae.spatial_factor), Quality(), 0.0, 0, 0
-    encoding, decoding = dict[str, Tensor](), dict[str, Tensor]()
-    with videos.writing(output, video.fps) if output else contextlib.nullcontext(lambda clip: None) as append:
-        for x in codec.chunks(video):
-            start = time.perf_counter()
-            posterior, encoding = codec.encode_chunk(sizing.pad(x), encoding)
-            z = posterior.mode()
-            y, decoding = codec.decode_chunk(z, decoding)
-            seconds += time.perf_counter() - start
-            y = _cropped(y, x)
+def _measure(trip: RoundTrip, output: Path | None, side_by_side: bool) -> Result:
+    quality, held = Quality(), list[torch.Tensor]()
+    rate = trip.clip.rate() if trip.clip and output else 25
+    streams = output is not None and output.suffix.lower() in VIDEOS
+    with videos().writing(output, rate) if streams else contextlib.nullcontext(held.append) as append:
+        for x, y in trip:
             quality.add(x, y)
-            append(torch.cat([x, y], -1) if args.side_by_side else y)
-            frames, latent_frames = frames + x.shape[1], latent_frames + z.shape[1]
-    return _result([frames, *x.shape[2:]], [1, len(z), latent_frames, *z.shape[2:]], quality, seconds)
-
-
-def _cropped(y: Tensor, x: Tensor) -> Tensor:
-    if len(y) != len(x):
-        raise media.MediaError(f"the model turns {len(x)} channels into {len(y)}, so there is nothing to compare")
-    return y[tuple(slice(size) for size in x.shape)].float()
-
-
-def _result(size: list[int], latent_shape: list[int], quality: Quality, seconds: float) -> Result:
-    return {"size": size, "latent_shape": latent_shape, "psnr": quality.psnr, "ssim": quality.ssim, "seconds": seconds}
+            if output:
+                append(torch.cat([x, y], -1) if side_by_side else y)
+    if output and not streams:
+        _images.write(output, torch.cat(held, 1).squeeze(1), rate)
+    scores = {"psnr": quality.psnr, "ssim": quality.ssim}
+    return {"size": trip.size, "latent_shape": trip.latent_shape, **scores, "seconds": trip.seconds}
 
 
 def _print(results: list[Result], overall: Result, folder: Path | None) -> None:

@@ -10,7 +10,10 @@ ATTENTION_MAPS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 def blocks(names: Collection[str], reverse_decoder: bool = True) -> Iterator[Pair]:
-    """The original counts the decoder's levels from the image side, unless told otherwise. We count in running order."""
+    """The original counts the decoder's levels from the image side, unless told otherwise.
+
+    We count in running order.
+    """
     levels = count(names, "decoder.up.#", "decoder.up_blocks.#")
     stages = [
         (f"decoder.up_blocks.{i}", f"decoder.up.{levels - 1 - i if reverse_decoder else i}", "up")

@@ -13,7 +13,10 @@ class Pair(NamedTuple):
     """Several of ours are stacked, along the first axis, into one of theirs."""
     theirs: str
     rank: int = 0
-    """Their weight has this many axes. Those that ours lacks have the length 1, and come before its last kernel axes."""
+    """Their weight has this many axes.
+
+    Those that ours lacks have the length 1, and come before its last kernel axes.
+    """
 
     @property
     def parts(self) -> tuple[str, ...]:

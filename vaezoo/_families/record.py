@@ -1,4 +1,7 @@
-"""A published checkpoint. Licences and gating are as we know them: each record links to its model card, which decides."""
+"""A published checkpoint.
+
+Licences and gating are as we know them: each record links to its model card, which decides.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -19,7 +19,10 @@ def saving_only_inputs(forward: Formula, formula: Formula, *inputs: Tensor | Non
 def gradients_of(
     formula: Formula, inputs: Sequence[Tensor | None], grad: Tensor, needed: Sequence[bool] | None = None
 ) -> list[Any]:
-    """For a backward pass: those of the `needed` inputs, or of all. They have a graph if a higher derivative is wanted."""
+    """For a backward pass: those of the `needed` inputs, or of all.
+
+    They have a graph if a higher derivative is wanted.
+    """
     higher, needed = torch.is_grad_enabled(), needed or [x is not None for x in inputs]
     with torch.enable_grad(), without_autocast(grad.device):
         # Aliases keep apart the gradients of two inputs of which one was computed from the other.

@@ -18,7 +18,9 @@ from .ordinary import is_ordinary
 def softmax_attention(
     query: FeatureMap, key: FeatureMap, value: FeatureMap, *, across_frames: bool = False
 ) -> FeatureMap:
-    """One head, as wide as the channels. A pixel attends to its own frame, and with `across_frames` to all earlier ones.
+    """One head, as wide as the channels.
+
+    A pixel attends to its own frame, and with `across_frames` to all earlier ones.
 
     `key` and `value` may then begin with frames from before the first of `query`.
     """
@@ -46,7 +48,10 @@ _LINEAR_ATTENTION = Kernel(formulas.linear_attention, formulas.linear_attention_
 
 
 def linear_attention(maps: Sequence[FeatureMap], head: int, activation: nn.Module) -> FeatureMap:
-    """Linear attention on each of `maps`, joined along the channels. Their channels are runs of `head` queries, keys and values."""
+    """Linear attention on each of `maps`, joined along the channels.
+
+    Their channels are runs of `head` queries, keys and values.
+    """
     rectify = is_ordinary(activation, nn.ReLU)
 
     def on_queries_and_keys(invoke: Invoke, x: Tensor) -> Tensor:

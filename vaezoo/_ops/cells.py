@@ -22,8 +22,8 @@ def fold(
     frames = x.shape[2] + lead if x.ndim == 5 else cell.time
     if folded % channels or frames % cell.time or x.shape[-2] % cell.space or x.shape[-1] % cell.space:
         raise ShapeError(
-            f"A map of the shape {tuple(x.shape)} does not fold into {channels} channels by cells of {cell.time} frames "
-            f"and {cell.space}x{cell.space} pixels."
+            f"A map of the shape {tuple(x.shape)} does not fold into {channels} channels by cells of "
+            f"{cell.time} frames and {cell.space}x{cell.space} pixels."
         )
     settings = {"cell": cell, "channels": channels, "lead": lead, "history": history}
     how = {

@@ -12,13 +12,13 @@ _UNLIMITED = 1 << 62
 """Any larger budget means the same, and would not convert to a float."""
 
 
-def parse_bytes(value: object) -> int:
+def parse_bytes(value: object, name: str = "max_memory") -> int:
     pattern = r"\s*(\d{1,1000}\.?\d{0,100}|\.\d{1,100})\s*([kmgt]i?)?b?\s*"
     if isinstance(value, str) and (match := re.fullmatch(pattern, value.lower())):
         return min(int(Fraction(match[1]) * _UNITS[match[2] or ""]), _UNLIMITED)
     if isinstance(value, int | float | numbers.Real) and not isinstance(value, bool) and 0 <= value < math.inf:  # type: ignore[operator]
         return min(int(value), _UNLIMITED)  # type: ignore[arg-type]
-    raise UsageError(f"max_memory must be a number of bytes or text such as '512MiB' or '2GB', not {value!r:.80}.")
+    raise UsageError(f"{name} must be a number of bytes or text such as '512MiB' or '2GB', not {value!r:.80}.")
 
 
 def too_small(budget: int, minimum: int, direction: str, shape: tuple[int, ...]) -> BudgetError:

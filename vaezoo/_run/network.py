@@ -55,7 +55,9 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def _first_entry(self, direction: Direction) -> tuple[str, int]:
-        """The first entry of a half's cache, and how many of the input's pixels one of its own stands for, on each axis."""
+        """The first entry of a half's cache, and how many of the input's pixels one of its own stands for, on each
+        axis.
+        """
         raise NotImplementedError
 
     def _conditions(self, direction: Direction, x: Tensor, fixed: Cache, **given: Any) -> dict[str, Tensor]:

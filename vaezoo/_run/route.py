@@ -1,4 +1,7 @@
-"""The one decision of how a call runs. Only `choose_route` looks at gradients, hooks, compilers, budgets and free memory."""
+"""The one decision of how a call runs.
+
+Only `choose_route` looks at gradients, hooks, compilers, budgets and free memory.
+"""
 
 from typing import NamedTuple
 

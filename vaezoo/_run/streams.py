@@ -33,8 +33,8 @@ def step(
     _check(model, direction, x, cache, options)
     own = strip_prefix(cache, half) or {}
     if options.window is not None or WINDOW in own:
-        y, new = _window_step(model, direction, x, own, options, last, **how)
-        return y, add_prefix(new, half)
+        output, following = _window_step(model, direction, x, own, options, last, **how)
+        return output, add_prefix(following, half)
     fixed = {key: own.pop(key) for key in list(own) if key.startswith(FIXED)}
     _, seen, entries = own.pop(POSITION).shape if POSITION in own else (0, int(bool(own.keys() - {WAITING})), None)
     if WAITING in own:

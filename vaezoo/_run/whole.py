@@ -60,7 +60,10 @@ def stream(request: Request, x: Tensor) -> Iterator[Tensor]:
 
 
 def scan(request: Request, x: Tensor, cache: Cache | None, chunks: list[Chunk]) -> Iterator[tuple[Any, Cache | None]]:
-    """Each chunk's output, or None if it has no frames, and the cache after it. A `cache` of None asks for none back."""
+    """Each chunk's output, or None if it has no frames, and the cache after it.
+
+    A `cache` of None asks for none back.
+    """
     wanted, step = cache is not None and not request.ends, request.compiled_step or request.step
     if cache is None and (
         len(chunks) > 1 or (request.compiled_step is not None and x.ndim == 5 and request.shape[2] > 1)

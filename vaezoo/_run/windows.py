@@ -1,4 +1,7 @@
-"""Overlapping windows in time, for a model that no cache can stream. Each runs as a clip of its own, and they are blended."""
+"""Overlapping windows in time, for a model that no cache can stream.
+
+Each runs as a clip of its own, and they are blended.
+"""
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +24,10 @@ class Span(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """`size` and `stride` count input frames; `blend` and `keep` count output frames. A window has `size` + 1 frames."""
+    """`size` and `stride` count input frames; `blend` and `keep` count output frames.
+
+    A window has `size` + 1 frames.
+    """
 
     size: int
     stride: int

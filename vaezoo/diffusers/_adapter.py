@@ -26,7 +26,10 @@ from ._single_file import from_single_file
 from ._tiling import Grid, tiled
 
 DIRECT: Any = object()
-"""The default of `cache` in an encoder or a decoder. Our own steps always pass one; code written for diffusers never does."""
+"""The default of `cache` in an encoder or a decoder.
+
+Our own steps always pass one; code written for diffusers never does.
+"""
 
 
 class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=EqualToTheirs):

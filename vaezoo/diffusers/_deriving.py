@@ -11,7 +11,10 @@ from .._errors import UsageError
 
 
 class EqualToTheirs(type):
-    """`from_pipe` keeps a component only if its type equals the pipeline's annotation. Being a subclass is not enough."""
+    """`from_pipe` keeps a component only if its type equals the pipeline's annotation.
+
+    Being a subclass is not enough.
+    """
 
     def __eq__(cls, other: object) -> bool:
         from_diffusers = isinstance(other, type) and other.__module__.startswith("diffusers.")

@@ -21,8 +21,8 @@ _WITHOUT_EFFECT = ("low_cpu_mem_usage", "disable_mmap", "use_safetensors")
 def from_single_file(cls: Any, pretrained_model_link_or_path_or_dict: Any, **kwargs: Any) -> Any:
     """Load one file, hub link or state dict.
 
-    Beside diffusers' `torch_dtype`, `device`, `device_map`, `config`, `original_config`, `config_revision`, `subfolder`,
-    hub options and config keys, this takes `like=`, as `vaezoo.load` does.
+    Beside diffusers' `torch_dtype`, `device`, `device_map`, `config`, `original_config`, `config_revision`,
+    `subfolder`, hub options and config keys, this takes `like=`, as `vaezoo.load` does.
     """
     source, keys = pretrained_model_link_or_path_or_dict, cls._arch_kind.keys()
     hub = {key: value for key in (*HUB_OPTIONS, "proxies") if (value := kwargs.pop(key, None)) is not None}

@@ -27,8 +27,9 @@ def load(source: Any, **options: Any) -> Any:
 def swap(pipe: Any) -> Any:
     """Put our class in place of `pipe.vae` and return the pipeline. Given an autoencoder, return its swap-in.
 
-    The autoencoder may be diffusers' or one from `vaezoo.load`. Its weights are shared, not copied. Device, dtype, mode,
-    slicing, tiling, checkpointing, model and sequential offloading, and what was done to single layers stay as they were.
+    The autoencoder may be diffusers' or one from `vaezoo.load`. Its weights are shared, not copied. Device, dtype,
+    mode, slicing, tiling, checkpointing, model and sequential offloading, and what was done to single layers stay as
+    they were.
 
     Raises:
         UsageError: We have no such autoencoder, or it carries something that would be lost. Nothing is changed.

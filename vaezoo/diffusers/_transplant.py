@@ -20,7 +20,10 @@ _METHODS = ("encode", "decode", "_encode", "_decode", "tiled_encode", "tiled_dec
 
 
 def transplant(old: nn.Module, stock: nn.Module, new: nn.Module) -> None:
-    """Fill `new`, which is on the meta device. `stock` is what `old` was like when it was built. `old` is not changed."""
+    """Fill `new`, which is on the meta device.
+
+    `stock` is what `old` was like when it was built. `old` is not changed.
+    """
     hooked: list[tuple[nn.Module, nn.Module]] = []
     _visit("", old, stock, new.train(old.training), hooked)
     for theirs, ours in hooked:

@@ -17,7 +17,10 @@ def _sat(names: Names, arch: Arch | None) -> Layout:
 
 
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
-    """Its blocks' norms have weights, unlike LTX's. Its resamplers are 2-D and it never attends, unlike HunyuanVideo."""
+    """Its blocks' norms have weights, unlike LTX's.
+
+    Its resamplers are 2-D and it never attends, unlike HunyuanVideo.
+    """
     kernels = [name for name, tensor in tensors.items() if tensor.ndim == 5]
     normed = mentions(tensors, r"\.norm1\.(weight|norm_layer\.)")
     others = mentions(tensors, r"\.att(n_1|entions)\.|\.conv_norm_out\.") or mentions(kernels, r"(up|down)sample")

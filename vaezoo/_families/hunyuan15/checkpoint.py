@@ -20,7 +20,8 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     for half in shapes.halves:
         way, stages = "down" if half == "encoder" else "up", shapes.stages(half)
         resampled = [stage for stage in stages if shapes.has(f"{stage}.{way}samplers")]
-        # A resampler's convolution gives a quarter or four times what the next stage takes, or an eighth or eight times.
+        # A resampler's convolution gives a quarter or four times what the next stage takes, or an eighth or eight
+        # times.
         pairs = [
             (shapes.size(f"{stage}.{way}samplers.0.conv.conv"), shapes.size(f"{following}.resnets.0.conv1.conv", 1))
             for stage, following in zip(resampled, stages[1:])

@@ -158,7 +158,10 @@ class Attention(Block):
 
 
 class Resampler(Block):
-    """A convolution of stride 1, and a shortcut without weights. In time, a clip's first frame has a rule of its own."""
+    """A convolution of stride 1, and a shortcut without weights.
+
+    In time, a clip's first frame has a rule of its own.
+    """
 
     def __init__(self, inputs: int, conv_outputs: int, cell: Cell) -> None:
         super().__init__()

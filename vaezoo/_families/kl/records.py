@@ -76,6 +76,7 @@ RECORDS = (
         "black-forest-labs/FLUX.2-dev",
         gated=True,
         original=("black-forest-labs/FLUX.2-dev", "ae.safetensors"),
-        advice_if_gated="Third parties say that black-forest-labs/FLUX.2-klein-4B, under Apache-2.0, has the same autoencoder: try loading that.",
+        advice_if_gated="Third parties say that black-forest-labs/FLUX.2-klein-4B, under Apache-2.0, "
+        "has the same autoencoder: try loading that.",
     ),
 )

@@ -113,12 +113,13 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     inputs = shapes.size("encoder.conv_in.conv", 1) if encodes else shapes.size("decoder.conv_out.conv")
     outputs = shapes.size("decoder.conv_out.conv") if decodes else inputs
     latents = shapes.size("decoder.conv_in.conv", 1) if decodes else shapes.size("encoder.conv_out.conv") - 1
-    found = Structure.completed(*(_encoder(shapes) if encodes else (None, 0)), _decoder(shapes) if decodes else None)
+    encoder, middle = _encoder(shapes) if encodes else (None, 0)
+    found = Structure.completed(encoder, middle, _decoder(shapes) if decodes else None)
     timed = shapes.has("decoder.time_embedder") if decodes else bool(base.get("timestep_conditioning"))
     mixed = any(stage.upsampler not in (None, "spatiotemporal") for stage in found.decoder)
     second = not timed and found.encoder[0].width == latents and not any(s.downsampler == "conv" for s in found.encoder)
     kind = base.get("_class_name") or (LTX2Arch if second or mixed else LTXArch).config_class
-    guessed = {"decoder_causal": False, "decoder_spatial_padding_mode": "zeros" if mixed else "reflect"}
+    guessed: Config = {"decoder_causal": False, "decoder_spatial_padding_mode": "zeros" if mixed else "reflect"}
     config = (
         guessed | base | config_of(found, kind, patch) | {"timestep_conditioning": timed, "latent_channels": latents}
     )

@@ -107,7 +107,10 @@ class _Common(Arch):
     temporal_compression_ratio: int | None = None
 
     def _listed(self, name: str, count: int, reverse: bool = False) -> Sequence[Any]:
-        """A list of the config in running order. As in diffusers, a longer one is cut, and one boolean stands for all."""
+        """A list of the config in running order.
+
+        As in diffusers, a longer one is cut, and one boolean stands for all.
+        """
         value = getattr(self, name)
         values = (value[::-1] if reverse else value)[:count] if isinstance(value, tuple) else (value,) * count
         require_each(name, values, count)
@@ -219,7 +222,7 @@ class _Common(Arch):
         super().__post_init__()
         # Every call asks for these, so they are worked out once.
         found = self.structure()
-        time, space = (math.prod(stage.cell[axis] for stage in found.decoder) for axis in (0, 1))
+        time, space = (math.prod(int(stage.cell[axis]) for stage in found.decoder) for axis in (0, 1))
         widths = {"encode": self.encoder_widths(), "decode": tuple(stage.width for stage in reversed(found.decoder))}
         timing = Lookahead(time, 0 if self.decoder_causal else found.delay(), not self.encoder_causal)
         object.__setattr__(self, "_derived", (space * self.patch_size, timing, widths))

@@ -44,7 +44,7 @@ def _settings(given: dict[str, Any], second: bool) -> dict[str, Any]:
     unsupported += [f"the block {kind!r}" for kind, _ in (*encoder, *decoder) if kind not in _KINDS]
     if unsupported:
         raise CheckpointError(f"is an unsupported autoencoder: an LTX network with {unsupported[0]}")
-    config = {key: given[key] for key in ("patch_size", "scaling_factor") if key in given}
+    config: dict[str, Any] = {key: given[key] for key in ("patch_size", "scaling_factor") if key in given}
     config["decoder_causal"] = given.get("causal_decoder", False)
     # The list is written from the pixel side, so a stage's upsampler follows its blocks.
     residual = []

@@ -11,7 +11,8 @@ TO_THE_END = 1 << 30
 
 @dataclass(frozen=True)
 class Lookahead(Causal):
-    """Each of the decoder's convolutions needs the frame after its own, so its output lags `decoder_delay` frames behind.
+    """Each of the decoder's convolutions needs the frame after its own, so its output lags `decoder_delay` frames
+    behind.
 
     When the clip ends, the frames that are held back would make one long chunk. So the layers reach the end a few at a
     time, from the first on, in chunks that have no input.

@@ -191,7 +191,8 @@ class Decoder(Block, nn.Sequential):
         for stage in (3, 9, 15):
             for k in range(stage, stage + 3):
                 x = carry.block(self[k], x)
-            # A grow acts on each pixel alone, so it runs on the small map, and the repetition merges into the convolution.
+            # A grow acts on each pixel alone, so it runs on the small map, and the repetition merges into the
+            # convolution.
             merges = repeats_pixels(self[stage + 3])
             x = run(self[stage + 4], x if merges else run_layer(self[stage + 3], x))
             if stage == 15 and carry.first:  # No memory block follows, so the clip's first frames are dropped here.

@@ -17,7 +17,8 @@ class Processor(NamedTuple):
     slow_products: bool
     """oneDNN's convolutions beat MKL's matrix products. MKL uses AVX-512 on Intel's processors only, oneDNN on all."""
     native: frozenset[torch.dtype]
-    """The half-precision dtypes that it has instructions for. torch emulates the others many times slower than float32."""
+    """The half-precision dtypes that it has instructions for. torch emulates the others many times slower than float32.
+    """
 
 
 def described_by(features: Mapping[str, Any]) -> Processor:

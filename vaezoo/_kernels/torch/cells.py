@@ -80,8 +80,8 @@ def unfold(
 ) -> Tensor:
     """The channels of each pixel of x + bias become a cell of pixels with `channels` each. The inverse of `fold`.
 
-    If they are too few, each is repeated in turn, or with `tiled` the whole run is. The first `skip` frames are dropped,
-    and `residual` is added to the rest.
+    If they are too few, each is repeated in turn, or with `tiled` the whole run is. The first `skip` frames are
+    dropped, and `residual` is added to the rest.
     """
     u = summed(x, bias)
     if channels == x.shape[1] and cell.order[0] == "c" and not tiled:

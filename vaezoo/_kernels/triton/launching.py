@@ -27,7 +27,10 @@ def runs_on(device: torch.device) -> bool:
 
 
 def operator(*outputs: str) -> Callable[[Launcher], Launcher]:
-    """Register a launcher, which writes into its arguments `outputs`. Profilers then see it, and on meta it is skipped."""
+    """Register a launcher, which writes into its arguments `outputs`.
+
+    Profilers then see it, and on meta it is skipped.
+    """
 
     def register(launcher: Launcher) -> Launcher:
         name = launcher.__name__.lstrip("_")

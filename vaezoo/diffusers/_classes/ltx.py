@@ -26,7 +26,7 @@ class Encoder(ltx.Encoder):
 
 
 class Decoder(ltx.Decoder):
-    def forward(
+    def forward(  # type: ignore[override]
         self, hidden_states: Any, temb: Any = None, causal: bool | None = None, *, cache: Any = DIRECT, **ours: Any
     ) -> Any:  # type: ignore[override]
         if cache is not DIRECT:
@@ -89,7 +89,7 @@ class AutoencoderKLLTXVideo(_LTX, theirs("AutoencoderKLLTXVideo")):  # type: ign
     def decode(self, z: Tensor, temb: Any = None, return_dict: bool = True) -> Any:  # type: ignore[override]
         return decoded(self._decode_in_slices(z, temb), return_dict)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         sample: Tensor,
         temb: Any = None,
@@ -121,7 +121,7 @@ class AutoencoderKLLTX2Video(_LTX, theirs("AutoencoderKLLTX2Video")):  # type: i
     def decode(self, z: Tensor, temb: Any = None, causal: bool | None = None, return_dict: bool = True) -> Any:  # type: ignore[override]
         return decoded(self._decode_in_slices(z, temb, causal), return_dict)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         sample: Tensor,
         temb: Any = None,

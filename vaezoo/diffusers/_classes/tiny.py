@@ -18,6 +18,9 @@ from .._tiling import overlaid
 class AutoencoderTiny(Adapter, TAESD, theirs("AutoencoderTiny")):  # type: ignore[misc]
     """TAESD, which takes and gives the normalised latents of a large sibling."""
 
+    scale_latents: Any
+    unscale_latents: Any
+    register_to_config: Any
     _arch_kind = TAESDArch
     __init__ = constructor(TAESDArch)
 

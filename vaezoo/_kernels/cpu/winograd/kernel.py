@@ -19,7 +19,10 @@ Tables = dict[Hashable, Table]
 
 STRIP_BYTES = 8 << 20
 _NARROW, _MANY_PIXELS = 256, 4096
-"""Up to these channels, products are faster with the outputs innermost. Above these pixels, that pays for rearranging."""
+"""Up to these channels, products are faster with the outputs innermost.
+
+Above these pixels, that pays for rearranging.
+"""
 
 
 def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[Tensor]:

@@ -39,3 +39,12 @@ def ahead(
             yield queue.popleft()
     while queue:
         yield queue.popleft()
+
+
+def one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """`items`, of which a worker makes the next while the caller uses this one."""
+    with pool(1) as worker:
+        coming = worker.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = worker.submit(next, items, None)
+            yield item

@@ -1,0 +1,193 @@
+"""Nothing about a checkpoint is assumed without a word, and an error gives the true cause."""
+
+import json
+import os
+import pickle
+import warnings
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import vaezoo
+from tests.checkpoints.test_loading import GUESSABLE, same_weights, written
+from tests.zoo import close, every_family, latents, oracle, small
+from weights_convert._cli import main
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop} | changes))
+
+
+@pytest.mark.parametrize(
+    ("kind", "statistics"),
+    [("kl", {"scaling_factor": 0.3611}), ("wan", {"latents_mean": (0.5,) * 16}), ("dc", {"scaling_factor": 0.25})],
+)
+def test_a_config_without_statistics_takes_those_of_the_metadata_or_warns(kind, statistics, tmp_path):
+    vae, (key,) = small(kind, **statistics), statistics
+    vaezoo.save(vae, tmp_path / "ours")
+    oracle(vae).save_pretrained(tmp_path / "theirs")
+    for name in ("ours", "theirs"):
+        edit_config(tmp_path / name, [key])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert vaezoo.load(tmp_path / "ours").arch == vae.arch
+        assert vaezoo.load(tmp_path / "theirs", config=statistics).arch == vae.arch
+    with pytest.warns(UserWarning, match=f"has no {key}.*is assumed"):
+        vaezoo.load(tmp_path / "theirs")
+
+
+def test_whole_floats_load_and_a_deviation_of_zero_does_not(tmp_path):
+    vae = small("wan")
+    vaezoo.save(vae, tmp_path)
+    edit_config(tmp_path, base_dim=8.0, dim_mult=[1.0, 2.0, 2.0])
+    assert vaezoo.load(tmp_path).arch == vae.arch
+    edit_config(tmp_path, latents_std=[0] * 16)
+    with pytest.raises(vaezoo.CheckpointError, match="latents_std must be above 0"):
+        vaezoo.load(tmp_path)
+
+
+@pytest.mark.parametrize("survivors", range(4))
+def test_a_folder_that_was_killed_while_saving_holds_one_model_or_the_other(survivors, tmp_path, monkeypatch):
+    old, new = small("kl", scaling_factor=0.5), small("kl", scaling_factor=2.0)
+    new.decoder.conv_out.bias.data += 1
+    vaezoo.save(old, tmp_path)
+    renames, replace = iter(range(survivors)), os.replace
+    with monkeypatch.context() as patch, pytest.raises(StopIteration if survivors < 3 else EOFError):
+        patch.setattr(os, "replace", lambda *paths: (next(renames), replace(*paths)))
+        vaezoo.save(new, tmp_path)
+        raise EOFError
+    loaded = vaezoo.load(tmp_path)
+    same_weights(loaded, old if loaded.arch.scaling_factor == 0.5 else new)
+    assert (loaded.arch.scaling_factor == 2) == (survivors >= 2)
+    vaezoo.save(old, tmp_path)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "diffusion_pytorch_model.safetensors"]
+
+
+def test_unknown_networks_beside_the_autoencoder_get_one_warning():
+    vae = small("kl", **GUESSABLE)
+    with pytest.warns(UserWarning, match="not loaded: critic, repa_head") as caught:
+        same_weights(
+            vaezoo.load(vae.state_dict() | dict.fromkeys(["repa_head.0.weight", "critic.a.b"], torch.ones(1))), vae
+        )
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", [lambda key: "model_ema." + key.replace(".", ""), lambda key: f"ema.module.{key}"])
+def test_averaged_weights_load(name, tmp_path):
+    vae, average = small("kl", **GUESSABLE), small("kl", **GUESSABLE)
+    for weight in average.parameters():
+        weight.data *= 0.5
+    state, averaged = written(vae, "ldm", tmp_path), written(average, "ldm", tmp_path)
+    torch.save({"state_dict": state | {name(key): value for key, value in averaged.items()}}, tmp_path / "a.ckpt")
+    same_weights(vaezoo.load(tmp_path / "a.ckpt"), vae)
+    same_weights(vaezoo.load(tmp_path / "a.ckpt", ema=True), average)
+    assert main(["convert", str(tmp_path / "a.ckpt"), str(tmp_path / "b.pt"), "--ema"]) == 0
+    same_weights(vaezoo.load(tmp_path / "b.pt"), average)
+    with pytest.raises(vaezoo.CheckpointError, match="no averaged weights"):
+        vaezoo.load(state, ema=True)
+
+
+def test_a_plain_pickle_of_a_state_dict_loads(tmp_path):
+    vae = small("kl", **GUESSABLE)
+    (tmp_path / "a.pt").write_bytes(pickle.dumps(vae.state_dict(), 5))
+    same_weights(vaezoo.load(tmp_path / "a.pt"), vae)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e5m2])
+def test_every_float8_is_saved_and_read(dtype, tmp_path):
+    vae = small("kl")
+    vaezoo.save(vae, tmp_path / "a.safetensors", dtype=dtype)
+    assert (vaezoo.inspect(tmp_path / "a.safetensors").dtype, vae.dtype) == (dtype, torch.float32)
+    same_weights(vaezoo.load(tmp_path / "a.safetensors"), vae.to(dtype).float())
+
+
+@every_family
+def test_the_layout_for_comfyui_has_the_names_that_it_looks_for(kind, tmp_path):
+    vae = small(kind)
+    vaezoo.save(vae, tmp_path / "a.safetensors", layout="comfyui", dtype=torch.bfloat16)
+    marks = {
+        "kl": "decoder.mid.block_1.conv1.weight",
+        "wan": "decoder.middle.0.residual.0.gamma",
+        "qwen21": "decoder.middle.0.residual.0.gamma",
+        "cogvideox": "decoder.mid_block.resnets.0.norm1.conv_y.conv.weight",
+        "dc": "decoder.project_in.main.conv.weight",
+        "taesd": "taesd_decoder.1.weight",
+        "taehv": "decoder.22.bias",
+        "ltx": "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight",
+        "hunyuan": "decoder.mid.block_1.conv1.conv.weight",
+        "hunyuan15": "decoder.mid.block_1.norm1.gamma",
+    }
+    with safe_open(tmp_path / "a.safetensors", "pt") as file:
+        assert file.get_tensor(marks[kind]).dtype == torch.bfloat16
+    same_weights(vaezoo.load(tmp_path / "a.safetensors", dtype=torch.bfloat16), vae.bfloat16())
+
+
+def test_the_tiny_authors_file_for_one_half_loads(tmp_path, no_grad):
+    vae = small("taesd")
+    for half in ("encoder", "decoder"):
+        state = written(vae, "taesd", tmp_path)
+        torch.save({k.removeprefix(f"{half}."): v for k, v in state.items() if k.startswith(half)}, tmp_path / "a.pth")
+        same_weights(getattr(vaezoo.load(tmp_path / "a.pth"), half), getattr(vae, half))
+
+
+def test_relatives_of_the_tiny_models_are_refused_by_name():
+    sana = small("taesd").state_dict() | {"decoder.layers.2.conv.0.weight": torch.zeros(16, 16, 3, 3)}
+    other_decoder = {k: v for k, v in small("taehv").state_dict().items() if not k.startswith("decoder.1.")}
+    h3 = small("taehv", latent_channels=24, patch_size=2).state_dict()
+    for state, name in (
+        (sana, "taesana"),
+        (other_decoder | {"decoder.0.weight": torch.zeros(1)}, "super"),
+        (h3, "taeh3"),
+    ):
+        with pytest.raises(vaezoo.CheckpointError, match=f"unsupported autoencoder.*{name}"):
+            vaezoo.load(state)
+
+
+@pytest.mark.parametrize("kind", ["ltx", "ltx2"])
+def test_ltx_is_read_from_a_full_checkpoint_by_the_authors_description(kind, tmp_path, no_grad):
+    vae = small(kind, upsample_residual=(False, True))
+    state = {f"vae.{name}": tensor for name, tensor in written(vae, "ltx", tmp_path).items()}
+    with safe_open(tmp_path / "written.safetensors", "pt") as file:
+        description = {"config": file.metadata()["config"]}
+    others = ["model.diffusion_model.proj.weight", *["audio_vae.decoder.conv_in.conv.weight"] * (kind == "ltx2")]
+    state |= {name: torch.zeros(1) for name in (*others, "vae.per_channel_statistics.channel")}
+    save_file(state, tmp_path / "full.safetensors", description)
+    loaded = vaezoo.load(tmp_path / "full.safetensors")
+    assert type(loaded.arch) is type(vae.arch)
+    close(loaded.decode(latents(vae)), vae.decode(latents(vae)))
+    save_file(
+        state, tmp_path / "full.safetensors", {"config": description["config"].replace("pixel_norm", "group_norm")}
+    )
+    with pytest.raises(vaezoo.CheckpointError, match=r"unsupported.*group_norm"):
+        vaezoo.load(tmp_path / "full.safetensors")
+
+
+def test_ltx_without_a_description_says_what_it_assumes():
+    with pytest.warns(UserWarning, match="shapes do not show how the decoder pads"):
+        vaezoo.load(small("ltx2", patch_size=4).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "authors"),
+    [
+        (
+            "hunyuan",
+            "diffusers",
+            {
+                "_class_name": "AutoencoderKLCausal3D",
+                "time_compression_ratio": 4,
+                "down_block_types": ["DownEncoderBlockCausal3D"] * 3,
+            },
+        ),
+        ("hunyuan15", "hunyuan", {"_class_name": "AutoencoderKLConv3D", "ffactor_spatial": 4, "ffactor_temporal": 4}),
+    ],
+)
+def test_the_authors_configs_of_hunyuan_load(kind, layout, authors, tmp_path):
+    vae = small(kind)
+    save_file(written(vae, layout, tmp_path), tmp_path / "diffusion_pytorch_model.safetensors")
+    config = {key: value for key, value in vae.arch.to_config().items() if "temporal" not in key}
+    (tmp_path / "config.json").write_text(json.dumps(config | authors | {"sample_tsize": 64}))
+    assert vaezoo.load(tmp_path).arch == vae.arch

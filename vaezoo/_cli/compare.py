@@ -1,0 +1,48 @@
+"""`vaezoo compare`."""
+
+import functools
+import json
+import math
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from .._kernels.devices import best_device
+from .._loading import inspect, usable_device
+from ..data import _images, _sources
+from ..data._options import Options
+from ..data._sizing import Sizing
+from ..training._comparing import Comparison
+from ..training._perceptual import distance_named
+from .report import mebibytes, printable, table
+from .running import READING_OPTIONS, SIZING_OPTIONS, open_model, picked, print_failure
+
+
+def run(args: Namespace) -> int:
+    options, sources = Options(**picked(args, *SIZING_OPTIONS, *READING_OPTIONS)), _sources.find(args.data)
+    if args.output:
+        _images.check_name(args.output)
+        sources = sources._replace(files=[path for path in sources.files if path.resolve() != args.output.resolve()])
+    # One size for all models, so that they are scored on the same pixels.
+    sizing = Sizing.of(options, math.lcm(*(inspect(model, like=args.like).spatial_factor for model in args.models)))
+    distance = distance_named(args.perceptual)
+    if isinstance(distance, torch.nn.Module):
+        distance.to(usable_device(args.device or best_device()))
+    comparison = Comparison(args.models, functools.partial(open_model, args), sources, options, sizing, distance)
+    rows = comparison.rows()
+    for path, cause in comparison.failed.items():
+        print_failure(path, cause)
+    if rows and args.output:
+        comparison.write_sheet(args.output)
+    print(json.dumps(rows, indent=2) if args.json else printable(_table(rows, distance is not None)))
+    return int(bool(comparison.failed) or not rows)
+
+
+def _table(rows: list[dict[str, Any]], perceptual: bool) -> str:
+    lines = [["model", "PSNR", "SSIM", *["perceptual"] * perceptual, "latent values per pixel", "time", "peak"]]
+    for row in rows:
+        scores = [f"{row['psnr']:.2f} dB", *(f"{row[key]:.4f}" for key in ("ssim", "perceptual") if key in row)]
+        costs = [f"{row['latent_values_per_pixel']:.4f}", f"{row['seconds']:.2f} s", mebibytes(row["peak_bytes"])]
+        lines.append([row["model"], *scores, *costs])
+    return table(lines)

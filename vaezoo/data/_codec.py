@@ -1,0 +1,137 @@
+"""A model as the work on files uses it: on the best device, and streaming clips of any length in any family."""
+
+import copy
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autoencoder import Autoencoder, checked_options
+from .._checkpoints.tensorfile import raw_bytes
+from .._errors import UsageError
+from .._kernels.devices import best_device
+from .._latents import Posterior
+from .._loading import floating_dtype, load, usable_device
+from .._run.network import HALVES
+
+CHUNK = 8
+"""Frames after a clip's first: CogVideoX needs this many, and the others do not mind."""
+
+
+class Codec:
+    """`model` is a source for `vaezoo.load`, or a model of the caller's, which is not changed."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        like: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        max_memory: int | str | None = None,
+        compile: bool = False,
+        window: Any = None,
+        fingerprints: bool = False,
+    ) -> None:
+        budget = checked_options(max_memory).max_memory
+        dtype = dtype and floating_dtype(getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype)
+        if isinstance(model, Autoencoder):
+            if like is not None:
+                raise UsageError("like= is for a model that is given by its path. Pass it to vaezoo.load instead.")
+            self.name = model._candidates[0] if len(model._candidates) == 1 else model.arch.config_class
+            place, changes = device and usable_device(device), device or dtype or compile
+            own = bool(changes or any(module.training for module in model.modules()))
+            self.vae = copy.deepcopy(model).eval() if own else model
+        else:
+            place, own = usable_device(device or best_device()), True
+            self.vae, self.name = load(model, like=like), os.fspath(model)
+        self.fingerprint = _fingerprint(self.vae.state_dict()) if fingerprints else ""
+        if own:
+            self.vae.requires_grad_(False).to(place, dtype)
+            self.vae.prepack(budget is None)  # Packed weights are memory that a budget does not count.
+        if compile:
+            self.vae.compile()
+        self.device = self.vae.device
+        self.window = window or self.vae.arch.usual_window
+        if self.window:
+            self.vae._windows("encode", self.window)
+        self._options: dict[str, Any] = {"max_memory": budget, "output_device": "cpu"}
+
+    @functools.cached_property
+    def encoder_fingerprint(self) -> str:
+        """Of all that decides the latents, in the dtype that it computes in."""
+        prefixes = tuple(f"{part}." for part in HALVES["encode"])
+        return _fingerprint({name: t for name, t in self.vae.state_dict().items() if name.startswith(prefixes)})
+
+    @functools.cached_property
+    def statistics(self) -> dict[str, Any] | None:
+        """As JSON has them."""
+        try:
+            known = self.vae._known_statistics(conditioning=False)
+        except UsageError:
+            return None
+        mean, std = (v.tolist() if isinstance(v, Tensor) else list(v) for v in (known.mean, known.std))
+        return {"mean": mean, "std": std, "scale": known.scale, "patch": list(known.patch)}
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Posterior:
+        return Autoencoder.encode(self.vae, images, **self._options)
+
+    @torch.no_grad()
+    def decode(self, z: Tensor) -> Tensor:
+        return Autoencoder.decode(self.vae, z, **self._options)
+
+    def chunks(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Frames (..., H, W) joined to the runs (..., T, H, W) that `encode_clip` takes."""
+        source, later = iter(frames), max(CHUNK, self.vae.temporal_factor) if self.vae.causal else 1
+        size = later + self.vae.causal
+        while chunk := list(itertools.islice(source, size)):
+            yield torch.stack(chunk, -3)
+            size = later
+
+    @torch.no_grad()
+    def encode_clip(self, chunks: Iterable[Tensor]) -> Iterator[Posterior]:
+        """All are (B, C, T, H, W). The clip's last frame is repeated up to a valid length."""
+        if not self.vae.causal:
+            yield from (Posterior(*(part.unsqueeze(2) for part in self.encode(x.squeeze(2)))) for x in chunks)
+            return
+        cache, seen, x = dict[str, Tensor](), 0, None
+        for x in chunks:
+            seen += x.shape[2]
+            missing = self.vae.arch.timing.next_safe(seen) - seen
+            x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], 2) if missing else x
+            posterior, cache = self.vae.encode_step(x, cache, window=self.window, **self._options)
+            yield from [posterior] if posterior.mean.shape[2] else ()
+        if x is not None:
+            posterior = self.vae.encode_step(x[:, :, :0], cache, last=True, window=self.window, **self._options)[0]
+            yield from [posterior] if posterior.mean.shape[2] else ()
+
+    @torch.no_grad()
+    def decode_clip(self, chunks: Iterable[Tensor], window: Any = None) -> Iterator[Tensor]:
+        """Latents as `encode_clip` or `latent_chunks` cuts them, to pixels. All are (B, C, T, H, W)."""
+        if self.vae.causal:
+            yield from self.vae.decode_stream(chunks, window=window or self.window, **self._options)
+        else:
+            yield from (self.decode(z.squeeze(2)).unsqueeze(2) for z in chunks)
+
+    def latent_chunks(self, z: Tensor) -> Iterable[Tensor]:
+        return z.split(self.vae.arch.timing.sizes("decode", z.shape[2], True, 2) if self.vae.causal else 1, 2)
+
+
+def _fingerprint(weights: dict[str, Tensor]) -> str:
+    """Of the names and the values in float32, so that no layout changes it."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        if tensor.is_meta:
+            raise UsageError(
+                "The model's weights are offloaded, so they cannot be identified. Load it without offloading."
+            )
+        dense = (tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous()
+        digest.update(name.encode())
+        digest.update(raw_bytes(dense))
+    return digest.hexdigest()

@@ -1,0 +1,121 @@
+"""`read` and `write`, for any picture or clip."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import MediaError, NotFoundError, ShapeError, naming_missing_extras
+from .._shapes import check_tensor
+from . import _images
+from ._media import MAX_PIXELS, VIDEOS, Frame, resampled, with_channels
+from ._options import require_count, require_rate
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    frames: int | None = None,
+    fps: float | None = None,
+    channels: int = 3,
+    max_pixels: int = MAX_PIXELS,
+) -> Tensor:
+    """A picture as (C, H, W), or a video or an animation as (C, T, H, W): float32 in [-1, 1], upright and in sRGB.
+
+    Args:
+        path: The file.
+        frames: Take at most this many frames of a clip, from its start.
+        fps: Resample a clip to this rate, by its timestamps. By default every frame is kept.
+        channels: 3 lays transparent parts over white, 4 keeps alpha, and 1 gives grey.
+        max_pixels: A larger picture or frame is refused before it is decompressed.
+
+    Raises:
+        MediaError: With the file and the cause.
+    """
+    require_count(frames=frames, max_pixels=max_pixels)
+    require_rate(fps)
+    path = Path(path).expanduser()
+    if not path.is_file():
+        raise NotFoundError(f"{path}: there is no such file.")
+    try:
+        if not is_clip(path):
+            return with_channels(_images.read(path, max_pixels), channels)
+        return torch.stack([with_channels(x, channels) for x in Clip(path, max_pixels, fps).values(frames)], 1)
+    except MediaError as error:
+        raise MediaError(f"{path}: {error}.") from error.__cause__
+
+
+def write(path: str | os.PathLike[str], pixels: Tensor, *, fps: float = 25) -> None:
+    """The inverse of `read`. The name's ending chooses the format, and the file appears only when it is whole.
+
+    Args:
+        path: For a clip, an MP4, MOV, MKV or WebM file, or an animated GIF, WebP or PNG.
+        pixels: (C, H, W) or (C, T, H, W), in [-1, 1]. They may also come first, as in `torch.save`.
+        fps: A clip's frame rate.
+    """
+    if isinstance(path, Tensor):
+        return write(pixels, path, fps=fps)  # type: ignore[arg-type]
+    check_tensor(pixels, "pixels")
+    require_rate(fps)
+    if pixels.ndim not in (3, 4) or len(pixels) not in (1, 3, 4) or not pixels.numel():
+        raise ShapeError(
+            f"write takes (C, H, W) or (C, T, H, W) with 1, 3 or 4 channels, and no batch, not {tuple(pixels.shape)}."
+        )
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in VIDEOS:
+        return _images.write(path, pixels, fps)
+    with videos().writing(path, fps) as append:
+        for chunk in (pixels if pixels.ndim == 4 else pixels[:, None]).split(8, 1):
+            append(chunk)
+
+
+def videos() -> Any:
+    """The module that needs PyAV, which pictures do without."""
+    with naming_missing_extras():
+        from . import _videos
+
+    return _videos
+
+
+def is_clip(path: Path) -> bool:
+    return path.suffix.lower() in VIDEOS or _images.is_animated(path)
+
+
+class Clip:
+    """A video or an animation, read a frame at a time: at the rate `fps`, if that is given."""
+
+    def __init__(self, path: Path, max_pixels: int, fps: float | None) -> None:
+        self._path, self._max_pixels, self._fps = path, max_pixels, fps
+        self._is_video = path.suffix.lower() in VIDEOS
+
+    def rate(self) -> float:
+        if self._fps or self._is_video:
+            return self._fps or videos().rate_of(self._path)
+        durations = [frame.duration for frame in self._frames(None, 0)]
+        return len(durations) / sum(durations)
+
+    def count(self, limit: int | None) -> int:
+        return sum(1 for _ in self._frames(limit, 0))
+
+    def values(self, limit: int | None, position: float = 0) -> Iterator[Tensor]:
+        """At most `limit` frames, RGB or RGBA in [0, 1].
+
+        They begin that share of the way to the last place where all fit.
+        """
+        return (frame.values() for frame in self._frames(limit, position))
+
+    def _frames(self, limit: int | None, position: float) -> Iterator[Frame]:
+        if self._is_video:
+            frames = videos().frames(self._path, self._max_pixels, position, limit or 0)
+        else:
+            skipped = position and position * max(0, self.count(None) - (limit or 0) + 1)
+            frames = itertools.islice(_images.frames(self._path, self._max_pixels), int(skipped), None)
+        frame = None
+        for frame in itertools.islice(resampled(frames, self._fps) if self._fps else frames, limit):
+            yield frame
+        if frame is None:
+            raise MediaError("has no frames")
