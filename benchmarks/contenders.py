@@ -56,7 +56,7 @@ def compiled(model: nn.Module) -> Any:
 
 
 def input_of(vae: vaezoo.Autoencoder, row: Row) -> Tensor:
-    shape: Any = (row.batch, vae.pixel_channels, *[1] * (vae.causal and len(row.size) == 2), *row.size)
+    shape: Any = (row.batch, vae.pixel_channels, *[1] * (vae.arch.has_frame_axis and len(row.size) == 2), *row.size)
     shape = vae.latent_shape(shape) if row.task == "decode" else shape
     return (torch.rand(shape, generator=torch.Generator().manual_seed(1)) * 2 - 1).to(vae.device, vae.dtype)
 
@@ -65,12 +65,18 @@ def call(model: Any, task: str, **options: Any) -> Call:
     """The same work in either library. A training step is a forward and a backward pass."""
     native = not isinstance(model, diffusers.ModelMixin)
 
+    def decode(z: Tensor) -> Tensor:
+        if native:
+            return model.decode(z, **options)
+        takes_timestep = model.config.get("timestep_conditioning", False)
+        return model.decode(z, *[z.new_zeros(len(z))] * takes_timestep)[0]
+
     def run(x: Tensor) -> Tensor:
         with torch.set_grad_enabled(task == "train"):
             if task == "encode":
                 result = model.encode(x, **options)[0]
                 return result if isinstance(result, Tensor) else result.mode()
-            y = model(x)[0] if task == "train" else model.decode(x, **options) if native else model.decode(x)[0]
+            y = model(x)[0] if task == "train" else decode(x)
             if task == "train":
                 (y - x).square().mean().backward()
                 model.zero_grad()

@@ -90,7 +90,7 @@ def _tiling_error(row: Row, x: torch.Tensor) -> float:
     """The RMS difference over the plain result's deviation. A quarter of the width shows it sooner."""
     config = vaezoo.create(row.model, device="meta").arch.to_config()
     narrow = {key: [n // 4 for n in value] for key, value in config.items() if key.endswith("block_out_channels")}
-    narrow |= {key: config[key] // 4 for key in ("base_dim", "norm_num_groups") if key in config}
+    narrow |= {key: config[key] // 4 for key in ("base_dim", "decoder_base_dim", "norm_num_groups") if config.get(key)}
     torch.manual_seed(0)
     vae = vaezoo.create(row.model, device=x.device, dtype=x.dtype, **narrow).eval()
     tiler = _enable_tiling(vaezoo.diffusers.swap(contenders.theirs(vae)))  # It gives diffusers' values, sooner.
@@ -113,3 +113,14 @@ def checkpointing(row: Row, args: Namespace, device: torch.device, dtype: torch.
         vae.set_checkpointing(enabled).zero_grad()
         peaks.append(counted(lambda: vae.decode(z).square().mean().backward()))
     return {"plain_bytes": peaks[0], "bytes": peaks[1], "ratio": peaks[1] / peaks[0]}
+
+
+def by_length(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The counted peaks of the GPU path in bfloat16, without the output, at the row's length and at four times it."""
+    vae, peaks = contenders.ours(row, "meta", torch.bfloat16), []
+    for frames in (row.size[0], 4 * row.size[0] - 3):
+        z = contenders.input_of(vae, row._replace(size=(frames, *row.size[1:])))
+        with vaezoo.backend("triton"):
+            peak = counted(functools.partial(contenders.call(vae, "decode"), z))
+        peaks.append(peak - vae.pixel_shape(z.shape).numel() * z.itemsize)
+    return {"bytes": peaks[0], "longer_bytes": peaks[1], "ratio": peaks[1] / peaks[0]}

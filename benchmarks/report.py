@@ -65,12 +65,16 @@ _TRAFFIC: Columns = {
     "In the products": lambda row: f"{row['triton']['product_bytes'] / 1e9:.1f} GB",
 }
 TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
-    "speed": (lambda row: row["section"] in ("speed", "quick") and row["task"] != "train", _TIMES | _PEAKS),
+    "speed": (lambda row: row["section"] in ("speed", "decoding", "quick") and row["task"] != "train", _TIMES | _PEAKS),
     "engines": (lambda row: bool(NAMES.keys() & row.get("contenders", {})), _ENGINES),
     "small": (lambda row: row["section"] in ("small", "batch"), _TIMES),
     "training": (lambda row: row["task"] == "train", _TIMES | _PEAKS),
-    "traffic": (lambda row: row["section"] == "traffic", _TRAFFIC),
+    "traffic": (lambda row: row["section"] in ("traffic", "overhead"), _TRAFFIC),
     "memory": (lambda row: row["section"] == "memory", _MEMORY),
+    "length": (
+        lambda row: row["section"] == "length",
+        {"GiB": _gib("bytes"), "At four times the frames, GiB": _gib("longer_bytes")},
+    ),
     "checkpointing": (
         lambda row: row["section"] == "checkpointing",
         {"Plain, GiB": _gib("plain_bytes"), "Checkpointed, GiB": _gib("bytes")},
@@ -123,9 +127,10 @@ def filled(page: str, results: Result) -> str:
 def chart(results: Result, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in _in_order(results) if row["section"] == "speed" and row["dtype"] == "float32"][::-1]
-    rows = [row for row in rows if row["task"] == "decode" and "diffusers" in row["contenders"]]
-    figure = Figure((7.5, 4.5), layout="constrained")
+    rows = [row for row in _in_order(results) if row["section"] in ("speed", "decoding")][::-1]
+    rows = [row for row in rows if (row["task"], row["dtype"]) == ("decode", "float32")]
+    rows = [row for row in rows if "diffusers" in row["contenders"]]
+    figure = Figure((7.5, 5.5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([" ".join(_label(row)) for row in rows], [row["ratio"] for row in rows], color="#3b6fb6")
     axes.bar_label(bars, fmt="%.1f×", padding=3)

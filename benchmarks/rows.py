@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
-COG, DC = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0"
+COG, DC, QWEN21 = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0", "qwen-image-2.1-vae"
+LTX, LTX2, HUNYUAN, HUNYUAN15 = "ltx-video-0.9.5-vae", "ltx-2-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae"
+TAEF1, TAEW = "taef1", "taew2.1"
 
 
 class Row(NamedTuple):
@@ -39,6 +41,20 @@ TRAFFIC = [
     *_both("traffic", COG, (17, 480, 720), 70, 130),
 ]
 """The target is the most gigabytes that the `triton` backend moves between its products."""
+OVERHEAD = [
+    row
+    for model, size in (
+        (QWEN21, (1024, 1024)),
+        (TAEF1, (1024, 1024)),
+        (TAEW, (17, 480, 832)),
+        (LTX, (33, 512, 768)),
+        (LTX2, (33, 512, 768)),
+        (HUNYUAN, (17, 480, 832)),
+        (HUNYUAN15, (17, 480, 832)),
+    )
+    for row in _both("overhead", model, size, 2.2, 2.2)
+]
+"""The same counts. The target is the most bytes between the products for each byte that they move themselves."""
 
 
 def rows(gpu: bool, quick: bool) -> list[Row]:
@@ -55,6 +71,11 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("speed", WAN22, clip, 2, 2),
         *_both("speed", COG, short, 2, 2.5),
         *_both("speed", DC, image, 1.5, 1.6),
+        Row("decoding", QWEN21, "decode", (image[0] // 2,) * 2, 2),
+        Row("decoding", TAEF1, "decode", image, 1.5),
+        Row("decoding", TAEW, "decode", clip, 1),  # diffusers lacks it.
+        *(Row("decoding", model, "decode", clip, 2) for model in (LTX, LTX2)),
+        *(Row("decoding", model, "decode", clip if gpu else (9, 96, 128), 2) for model in (HUNYUAN, HUNYUAN15)),
         *(Row("training", model, "train", (side * 3 // 2,) * 2, 3 if model == QWEN else 1.3) for model in pictures),
         *(Row("training", model, "train", (9, side // 2, side // 2), 1.3) for model in (WAN21, COG)),
         *(row for model in pictures for row in _both("small", model, (64, 64), 1, 1)),
@@ -69,8 +90,12 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("memory", FLUX, (1024, 1024), 0.45, 0.45),
         *_both("memory", COG, (17, 256, 384), 0.35, 0.35),
         *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
+        Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
+        *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
+        Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
         *(Row("checkpointing", model, "decode", (33, 480, 720), 0.25) for model in (WAN21, COG)),
         *TRAFFIC,
+        *OVERHEAD,
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

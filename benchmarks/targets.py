@@ -9,7 +9,7 @@ OURS = ("vaezoo", "prepacked", "compiled")
 """The default call; after `prepack()`; and after `compile()` as well."""
 OVER_BEST_ENGINE = {"float32": 1.5, "bfloat16": 1.1}
 SHARE_OF_LIMIT = 0.6
-LESS_IS_BETTER = ("scaling", "memory", "checkpointing", "traffic")
+LESS_IS_BETTER = ("scaling", "memory", "length", "checkpointing", "traffic", "overhead")
 
 
 def best_of(row: dict[str, Any], ours: bool) -> tuple[str, float] | None:
@@ -20,7 +20,7 @@ def best_of(row: dict[str, Any], ours: bool) -> tuple[str, float] | None:
 
 def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
     target, found = row["target"], row.get("contenders", {})
-    if row["dtype"] != "float32" and row["section"] == "speed":
+    if row["dtype"] != "float32" and row["section"] in ("speed", "decoding"):
         on_gpu = 5 if row["model"] == QWEN else 3.5 if len(row["size"]) == 2 else 2.5
         target = (3.5 if row["model"] == QWEN else 1.2) if on_cpu else on_gpu
     if row["section"] != "quick" and (

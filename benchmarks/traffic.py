@@ -113,9 +113,10 @@ def of_row(row: Row) -> Iterator[tuple[str, Traffic]]:
         yield backend, found
     if contenders.diffusers_has(vae):
         model = contenders.theirs(vae)
-        yield "diffusers", counted(lambda: getattr(model, row.task)(x))
+        yield "diffusers", counted(lambda: contenders.call(model, row.task)(x))
 
 
 def measure(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     found = dict(of_row(row))
-    return {name: vars(traffic) for name, traffic in found.items()} | {"ratio": found["triton"].other_bytes / 1e9}
+    ratio = found["triton"].other_bytes / (found["triton"].product_bytes if row.section == "overhead" else 1e9)
+    return {name: vars(traffic) for name, traffic in found.items()} | {"ratio": ratio}

@@ -3,71 +3,55 @@
 Add to public_api.txt and to fixtures/. Never change or remove what is there.
 """
 
-import argparse
-import dataclasses
-import inspect
 import shutil
 import zipfile
 
 import pytest
 import torch
+import webdataset
 from safetensors.torch import load_file
 
 import vaezoo
-import vaezoo.diffusers
 from tests.conftest import ROOT
 from tests.media import vaezoo_command
 from tests.processes import python
+from tests.public_surface import PINNED, keeps, surface
 from tests.zoo import close
-from vaezoo._cli.arguments import parser as vaezoo_parser
 from vaezoo._registry import DATA, RECORDS
-from weights_convert._cli import parser as convert_parser
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
-def signature(name, fn):
-    bare = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values()]
-    return f"{name}{inspect.Signature(bare)}"
+def test_nothing_that_was_pinned_is_removed_or_changed():
+    current = surface()
+    assert [line for line in PINNED.read_text().splitlines() if not any(keeps(now, line) for now in current)] == []
 
 
-def members(name, value):
-    if not inspect.isclass(value):
-        return [signature(name, value)]
-    builtins = [base.__name__ for base in value.__mro__ if base.__module__ == "builtins"]
-    lines = [f"{name}: {', '.join(builtins)}"]
-    lines += [f"{name}.{field.name}" for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    for key, member in vars(value).items():
-        if not key.startswith("_") or (key == "__init__" and value is vaezoo.LatentDataset):
-            lines.append(signature(f"{name}.{key}", member) if inspect.isfunction(member) else f"{name}.{key}")
-    return lines
+def test_all_that_is_public_is_pinned():
+    """Run `python -m tests.public_surface` to pin an addition."""
+    assert set(surface()) - set(PINNED.read_text().splitlines()) == set()
+    for module in (vaezoo, vaezoo.data, vaezoo.training):
+        names = {name for name in dir(module) if not name.startswith("_")}
+        assert names - {"data", "diffusers", "training"} == set(module.__all__)
 
 
-def flags(parser):
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            yield from (line for sub in action.choices.values() for line in flags(sub))
-        else:
-            yield " ".join([parser.prog, *(action.option_strings or [action.metavar]), *(action.choices or [])])
-
-
-def surface():
-    lines = [line for name in vaezoo.__all__ for line in members(f"vaezoo.{name}", getattr(vaezoo, name))]
-    lines += [f"vaezoo.diffusers.{name}" for name in vaezoo.diffusers.__all__]
-    lines.append(
-        signature("vaezoo.diffusers.AutoencoderKL.set_max_memory", vaezoo.diffusers.AutoencoderKL.set_max_memory)
-    )
-    return [
-        *lines,
-        *flags(vaezoo_parser()),
-        *flags(convert_parser()),
-        *(f"model {name}" for name in vaezoo.list_models()),
-    ]
-
-
-def test_the_public_surface_is_the_pinned_one():
-    assert surface() == (FIXTURES / "public_api.txt").read_text().splitlines()
-    assert {name for name in dir(vaezoo) if not name.startswith("_")} - {"diffusers"} == set(vaezoo.__all__)
+@pytest.mark.parametrize(
+    ("pinned", "current", "kept"),
+    [
+        ("f(a, b=1, *, c=2)", "f(a, b=1, d=0, *, e=None, c=2)", True),
+        ("f(a, b=1, *, c=2)", "f(a, d=0, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=2)", "f(a, b=1, *, c=3)", False),
+        ("f(a, b=1, *, c=2)", "f(a, b=1, *, c=2, required)", False),
+        ("f(a, b=1, *, c=2)", "f(a, b=1)", False),
+        ("f(a, **rest)", "f(a)", False),
+        ("f(a)", "g(a)", False),
+        ("tool run --to a b", "tool run -t --to a c b", True),
+        ("tool run --to a b", "tool run --to a", False),
+        ("tool --to", "tool run --to", False),
+    ],
+)
+def test_only_additions_keep_a_promise(pinned, current, kept):
+    assert keeps(current, pinned) == kept
 
 
 @pytest.mark.parametrize("name", ["model-v1-wan.safetensors", "model-v1-folder", "run-v1/model.safetensors"])
@@ -83,24 +67,56 @@ def test_a_stored_cache_continues(no_grad):
 
 def test_stored_latents_open_and_still_belong_to_their_model(tmp_path):
     recorded = load_file(FIXTURES / "outputs.safetensors")
-    dataset = vaezoo.LatentDataset(FIXTURES / "latents-v1", sample=False)
+    dataset = vaezoo.LatentDataset(shutil.copytree(FIXTURES / "latents-v1", tmp_path / "latents"), sample=False)
     for index, source in enumerate(["a.png", "b.mp4"]):
         close(dataset[index], recorded[source])
     assert vaezoo_command("decode", FIXTURES / "model-v1-folder", FIXTURES / "latents-v1", tmp_path) == 0
 
 
-def test_a_stored_training_run_resumes(tmp_path):
-    shutil.copytree(FIXTURES / "run-v1", tmp_path / "run")
-    settings = ["--steps=2", "--size=8", "--frames=5", "--batch-size=1"]
-    python(ROOT / "examples/finetune.py", "model-v1-folder", "media", tmp_path / "run", *settings, cwd=FIXTURES)
-    assert [torch.load(run / "state.pt")["step"] for run in (FIXTURES / "run-v1", tmp_path / "run")] == [1, 2]
+def test_latents_of_version_1_count_as_up_to_date(tmp_path):
+    shutil.copytree(FIXTURES / "latents-v1", tmp_path / "out")
+    report = vaezoo.data.encode(FIXTURES / "model-v1-folder", FIXTURES / "media", tmp_path / "out", device="cpu")
+    assert (len(report.skipped), report.written) == (2, [])
+
+
+def test_latents_of_version_2_open_from_a_folder_an_index_and_a_shard(tmp_path):
+    recorded = load_file(FIXTURES / "outputs-latents-v2.safetensors")
+    shutil.copytree(FIXTURES / "latents-v2", tmp_path / "out")
+    shutil.copy(FIXTURES / "latents-v2.index-v1", tmp_path / "out" / ".vaezoo-index")
+    dataset = vaezoo.LatentDataset(tmp_path / "out", sample=False, details=True)
+    shard = webdataset.WebDataset(str(FIXTURES / "shard-v1.tar"), shardshuffle=False)
+    for items in (list(dataset), [vaezoo.data.unpack(sample, sample=False) for sample in shard]):
+        assert [(item["source"], item["start"], item["caption"]) for item in items] == [
+            ("a.png", 0, "a café"),
+            ("b.mp4", 0, ""),
+            ("b.mp4", 4, ""),
+        ]
+        for number, item in enumerate(items):
+            close(item["latents"], recorded[f"{number}.{'flipped' if item['flipped'] else 'plain'}"])
+            assert item["mask"].shape[1:] == item["latents"].shape[1:]
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), [("model-v1-wan.safetensors", "format"), ("latents-v1/a.png.safetensors", "latent_format")]
+    ("name", "launcher", "options"),
+    [
+        ("run-v1", [ROOT / "examples/finetune.py"], []),
+        ("run-v1", ["-m", "vaezoo", "finetune"], []),
+        ("run-v2", ["-m", "vaezoo", "finetune"], ["--ema=0.5", "--decoder-only"]),
+    ],
 )
-def test_a_newer_format_is_refused(name, key, tmp_path):
-    old, new = (f'"vaezoo.{key}":"{version}"'.encode() for version in (1, 2))
+def test_a_stored_training_run_resumes(name, launcher, options, tmp_path):
+    shutil.copytree(FIXTURES / name, tmp_path / "run")
+    settings = ["--steps=2", "--size=8", "--frames=5", "--batch-size=1", *options]
+    python(*launcher, "model-v1-folder", "media", tmp_path / "run", *settings, cwd=FIXTURES)
+    assert [torch.load(run / "state.pt")["step"] for run in (FIXTURES / name, tmp_path / "run")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "version"),
+    [("model-v1-wan.safetensors", "format", 1), ("latents-v2/a.png.safetensors", "latent_format", 2)],
+)
+def test_a_newer_format_is_refused(name, key, version, tmp_path):
+    old, new = (f'"vaezoo.{key}":"{number}"'.encode() for number in (version, version + 1))
     (tmp_path / "a.safetensors").write_bytes((FIXTURES / name).read_bytes().replace(old, new))
     with pytest.raises(vaezoo.CheckpointError, match="newer vaezoo"):
         (vaezoo.load if key == "format" else vaezoo.LatentDataset)(tmp_path)

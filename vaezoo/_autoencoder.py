@@ -163,7 +163,8 @@ class Autoencoder(Network):
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
         """
         options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
-        decoding = dict(options, clamp=clamp, output_device=output_device, timestep=timestep, generator=generator)
+        decoding = options | {"clamp": clamp, "output_device": output_device}
+        decoding |= {"timestep": timestep, "generator": generator}
         if x is None and latents is not None:
             return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
         if x is None or latents is not None:
@@ -320,8 +321,7 @@ class Autoencoder(Network):
         )
 
     def prepack(self: Self, enabled: bool = True) -> Self:
-        """For serving: keep each convolution's weights in the form that its kernel takes, instead of redoing that per
-        call.
+        """For serving: transform each convolution's weights for its kernel once, instead of in every call.
 
         A layer is packed when it first runs without gradients, and again for a size that takes another kernel. That
         costs memory beside the weights, which no budget counts: up to four times their size on a CPU in float32, and

@@ -55,8 +55,14 @@ def test_a_folder_that_was_killed_while_saving_holds_one_model_or_the_other(surv
     new.decoder.conv_out.bias.data += 1
     vaezoo.save(old, tmp_path)
     renames, replace = iter(range(survivors)), os.replace
-    with monkeypatch.context() as patch, pytest.raises(StopIteration if survivors < 3 else EOFError):
-        patch.setattr(os, "replace", lambda *paths: (next(renames), replace(*paths)))
+
+    def replace_or_die(*paths):
+        if next(renames, None) is None:
+            raise EOFError
+        replace(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(EOFError):
+        patch.setattr(os, "replace", replace_or_die)
         vaezoo.save(new, tmp_path)
         raise EOFError
     loaded = vaezoo.load(tmp_path)
@@ -148,7 +154,7 @@ def test_relatives_of_the_tiny_models_are_refused_by_name():
 
 @pytest.mark.parametrize("kind", ["ltx", "ltx2"])
 def test_ltx_is_read_from_a_full_checkpoint_by_the_authors_description(kind, tmp_path, no_grad):
-    vae = small(kind, upsample_residual=(False, True))
+    vae = small(kind, upsample_residual=(True, False))
     state = {f"vae.{name}": tensor for name, tensor in written(vae, "ltx", tmp_path).items()}
     with safe_open(tmp_path / "written.safetensors", "pt") as file:
         description = {"config": file.metadata()["config"]}
@@ -163,6 +169,11 @@ def test_ltx_is_read_from_a_full_checkpoint_by_the_authors_description(kind, tmp
     )
     with pytest.raises(vaezoo.CheckpointError, match=r"unsupported.*group_norm"):
         vaezoo.load(tmp_path / "full.safetensors")
+
+
+def test_a_shortcut_that_the_authors_description_cannot_hold_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="without the other shortcuts"):
+        vaezoo.save(small("ltx2"), tmp_path / "a.safetensors", "ltx")
 
 
 def test_ltx_without_a_description_says_what_it_assumes():

@@ -30,7 +30,7 @@ def encoded(tmp_path_factory):
 
 @pytest.fixture
 def out(encoded, tmp_path):
-    return shutil.copytree(encoded, tmp_path / "out")
+    return shutil.copytree(encoded, tmp_path / "out", ignore=shutil.ignore_patterns(_index.NAME))
 
 
 @given(size=st.integers(1, 5), world=st.integers(1, 4), drop_last=st.booleans())

@@ -23,6 +23,12 @@ def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
         assert found[backend].other_bytes <= found["diffusers"].other_bytes
 
 
+@pytest.mark.parametrize("row", rows.OVERHEAD, ids=lambda row: row.key)
+def test_little_is_moved_between_the_products(row):
+    found = dict(traffic.of_row(row))
+    assert found["triton"].other_bytes <= row.target * found["triton"].product_bytes
+
+
 @every_model
 def test_convolutions_are_channels_last_without_bias_and_nothing_waits_or_copies_by_cat(kind, no_grad):
     vae = small(kind).to("meta", torch.bfloat16)

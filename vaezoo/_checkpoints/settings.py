@@ -75,7 +75,7 @@ def _statistics(config: Mapping[str, Any], arch: Arch) -> Config:
 
 
 def _with_missing_statistics(arch: Arch, config: Config, claims: Claims, stored: Config | None) -> Arch:
-    """Old configs have no scale, and diffusers then uses its class's default, which is right for Stable Diffusion only."""
+    """Old configs have no scale. diffusers then uses its class's default, which only fits Stable Diffusion."""
     missing = [key for key in arch.unknown_statistics if key not in config and key in arch.keys()]  # noqa: SIM118
     if not missing:
         return arch

@@ -108,8 +108,11 @@ class ConvCall(NamedTuple):
 
         def prepare() -> Any:
             folded = weight
-            if weight.ndim > len(kernel.spec.weight_shape):
-                folded = at_least_fp32(weight).sum(2) if self.lone_frame == "copies" else weight[:, :, -1]
+            if weight.ndim > len(kernel.spec.weight_shape) and self.lone_frame == "copies":
+                # A sum accumulates in float32 by itself, so only a result of another dtype needs a cast first.
+                folded = (weight if weight.dtype == kernel.dtype else at_least_fp32(weight)).sum(2)
+            elif weight.ndim > len(kernel.spec.weight_shape):
+                folded = weight[:, :, -1]
             folded = folded.to(kernel.spec.device, kernel.dtype)
             return kernel.prepare(folded if self.scale == 1 else folded * self.scale)
 

@@ -34,6 +34,11 @@ def cuts_of(clip: Clip, options: Options, timing: Timing) -> list[Cut]:
     return cuts
 
 
+def frames_needed(cuts: list[Cut]) -> int | None:
+    """How many of the clip's frames must be read. None is all."""
+    return max((cut.start + cut.frames for cut in cuts if cut.frames), default=None)
+
+
 def windows(frames: Iterable[T], cuts: list[Cut]) -> Iterator[Iterator[T]]:
     """The frames of each cut, which must be read to their end in turn. Only those that the next cut shares are held."""
     numbered, shared = enumerate(frames), collections.deque[tuple[int, T]]()

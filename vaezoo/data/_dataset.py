@@ -61,8 +61,11 @@ class LatentDataset(torch.utils.data.Dataset[Any]):
         return len(vars(self).get("paths", self._names))
 
     def __getitem__(self, index: int) -> Any:
-        file = LatentFile(self.paths[index] if "paths" in vars(self) else self._folder / self._names[index])
-        if _index.Kind.of(file) not in self._kinds:
+        # `paths` is built on first use, and a caller may then have edited the list.
+        path = self.paths[index] if "paths" in vars(self) else self._folder / self._names[index]
+        is_as_listed = -len(self._names) <= index < len(self._names) and path == self._folder / self._names[index]
+        file = LatentFile(path)
+        if is_as_listed and _index.Kind.of(file) != self._kinds[self._kind_numbers[index]]:
             with contextlib.suppress(OSError):
                 (self._folder / _index.NAME).unlink()
             raise CheckpointError(

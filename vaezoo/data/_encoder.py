@@ -164,7 +164,7 @@ class Encoder:
         fps, padded, original = clip.rate(), False, list[int]()
 
         def frames() -> Iterator[Tensor]:
-            for values in clip.values(cuts[-1].frames and cuts[-1].start + cuts[-1].frames):
+            for values in clip.values(_cutting.frames_needed(cuts)):
                 original[:] = values.shape[1:]
                 yield self._views(values, job.name)
 

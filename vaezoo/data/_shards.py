@@ -18,6 +18,8 @@ from ._dataset import LatentDataset
 from ._items import description_of, item_of
 from ._latent_files import LatentFile
 
+VERSION = 1
+
 
 def pack(
     latents: str | os.PathLike[str],
@@ -76,6 +78,7 @@ def _add(archive: tarfile.TarFile, key: str, path: Path) -> None:
     file = LatentFile(path, content)
     file.tensors()  # A damaged file is named now, and not in the middle of training.
     about = description_of(file.header, flipped=False) | {"shape": file.shape, "statistics": file.header.statistics}
+    about["shard_format"] = VERSION
     for ending, data in (
         ("safetensors", content),
         ("txt", file.header.caption.encode()),

@@ -74,7 +74,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _decoded(container: Any, stream: Any, file_size: int | None) -> Iterator[Any]:
-    """FFmpeg ends quietly where a file is cut short, so with `file_size` the header's promises are checked at the end."""
+    """FFmpeg ends quietly where a file is cut short. With `file_size`, the end is checked against the header."""
     tags = {key.upper(): value for key, value in stream.metadata.items()}
     decoder: Any = stream.codec_context
     packets, end = 0, 0.0

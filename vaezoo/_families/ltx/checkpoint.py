@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -123,7 +124,7 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     config = (
         guessed | base | config_of(found, kind, patch) | {"timestep_conditioning": timed, "latent_channels": latents}
     )
-    given = base.get("upsample_residual")
+    given: Any = base.get("upsample_residual")
     if isinstance(given, bool) or len(given or ()) == len(config["upsample_residual"]):
         config["upsample_residual"] = given
     return config | {"in_channels": inputs // patch**2, "out_channels": outputs // patch**2}

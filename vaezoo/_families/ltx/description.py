@@ -1,6 +1,7 @@
 """The authors' description of the network, which their files carry as JSON in the metadata's `config`."""
 
 import json
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -74,6 +75,12 @@ def write(arch: Any) -> dict[str, str]:
             encoder += [["compress_all", {}]] * bool(stage.downsampler) + [["res_x_y", widening]] * (
                 stage.outputs != stage.width
             )
+    if any(stage.residual and stage.upsampler in ("spatial", "temporal") for stage in decoder_stages):
+        warnings.warn(
+            "The ltx layout can describe a shortcut only on an upsampler of both space and time. Programs other than "
+            "vaezoo will decode this file without the other shortcuts. The diffusers layout keeps them.",
+            stacklevel=2,
+        )
     decoder: list[Any] = []
     for before, stage in zip([decoder_stages[0], *decoder_stages], decoder_stages):
         if before.width != stage.width * stage.factor:

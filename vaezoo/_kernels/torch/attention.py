@@ -78,7 +78,7 @@ def attention_workspace(
 
 
 def _heads(x: Tensor, head: int, part: int, rectify: bool = False) -> Tensor:
-    """(B, heads, pixels, head): the queries (0), keys (1) or values (2), from channels that are runs of `head` of each."""
+    """The queries (0), keys (1) or values (2) as (B, heads, pixels, head). `x` has `head` channels of each in turn."""
     values = x.flatten(2).unflatten(1, (-1, 3, head))[:, :, part].transpose(2, 3)
     return at_least_fp32(values.relu() if rectify else values)
 

@@ -144,7 +144,7 @@ def scale_shift(
     shift_map: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The last step of a group norm: `affine` from `group_affine`, then the maps of `group_norm`, then the activation."""
+    """The last step of a group norm: apply the result of `group_affine`, then the maps, then the activation."""
     scale, shift = per_channel(affine[1], x), per_channel(torch.addcmul(affine[2], affine[0], affine[1], value=-1), x)
     if scale_map is None or shift_map is None:
         y = torch.addcmul(shift, at_least_fp32(x), scale)

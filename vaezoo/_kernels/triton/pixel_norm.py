@@ -56,7 +56,7 @@ def pixel_norm_backward_kernel(
     out, sums, x, grad, weight, shift, eps, tiles, channels, pixels, height, width, parts,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """Writes the gradient of `x`, and into `sums`, (B, parts, 2, C), this part's share of the weight's and the shift's."""
+    """Writes the gradient of `x`. `sums`, (B, parts, 2, C), gets this part's share of the weight's and shift's."""
     sample, part, channel = locate(channels, parts, CHANNELS)
     for_weight = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for_shift = tl.zeros((PIXELS, CHANNELS), tl.float32)
