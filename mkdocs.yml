@@ -2,17 +2,28 @@ site_name: vaezoo
 strict: true
 nav:
   - index.md
-  - models.md
-  - loading.md
-  - training.md
-  - streaming.md
-  - memory.md
-  - performance.md
-  - diffusers.md
-  - precomputing.md
-  - formats.md
-  - api.md
-  - architecture.md
+  - Recipes:
+      - recipes/speed-up.md
+      - recipes/long-video.md
+      - recipes/previews.md
+      - recipes/cache-latents.md
+      - recipes/finetune.md
+      - recipes/convert.md
+      - recipes/choose.md
+      - recipes/onnx.md
+  - Reference:
+      - models.md
+      - loading.md
+      - diffusers.md
+      - memory.md
+      - streaming.md
+      - training.md
+      - finetuning.md
+      - precomputing.md
+      - performance.md
+      - formats.md
+      - api.md
+      - architecture.md
 validation:
   anchors: warn
 plugins:

@@ -53,9 +53,8 @@ def main() -> None:
         dtype = getattr(torch, name)
         limits = results.setdefault("limit_flops", {})  # The best of all runs, as a busy machine only lowers it.
         limits[name] = max(limits.get(name, 0), measure.best_rate(args.device, dtype))
-        for row in (
-            row for row in chosen if name == "float32" or row.section in ("speed", "decoding", "quick") or args.dtype
-        ):
+        timed = [row for row in chosen if row.section in ("speed", "decoding", "quick")]
+        for row in chosen if name == "float32" or args.dtype else timed:
             found = RUNNERS.get(row.section, speed.compare)(row, args, args.device, dtype)
             result = results["rows"][f"{row.key}/{name}"] = row._asdict() | {"dtype": name} | found
             args.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -105,7 +105,8 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
 def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
     processor(features)
     vae = small(kind, **WIDE[kind])
-    x = pixels(vae, 9, batch=1, latent=(7, 6) if vae.causal else (17, 19))
+    # Winograd is chosen only if its transformed weights are no larger than the largest activation or weight.
+    x = pixels(vae, 9, batch=1, latent=(11, 12) if kind == "hunyuan15" else (7, 6) if vae.causal else (17, 19))
     with torch.no_grad():
         encoded = oracle(vae).encode(x)[0]
         expected = decoded_by_diffusers(vae, encoded.mode() if vae.arch.variational else encoded)

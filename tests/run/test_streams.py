@@ -140,7 +140,7 @@ def test_a_cogvideox_stream_equals_its_schedule(first, later):
     close(stream(vae.decode_step, z, sizes)[0], vae.decode(z))
     sizes = [first // 2 * 8 + 1, *(4 * n for n in later)]
     x = pixels(vae, sum(sizes), latent=(2, 3))
-    close(stream(vae.encode_step, x, sizes)[0], vae.encode(x).logvar)
+    close(stream(vae.encode_step, x, sizes)[0], vae.encode(x).mean)
 
 
 @pytest.mark.parametrize("sizes", [[3, 1], [1, 2], [3, 3]])

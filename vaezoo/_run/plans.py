@@ -99,9 +99,8 @@ def _candidates(request: Request, cache: Cache | None, streaming: bool) -> Itera
     samples = request.shape[0] if together else max(1, min(request.shape[0], (16 if cached else 1) * band // widest))
     # Speed must not cost more memory than the whole route would take.
     band = min(band, max(samples * widest // 8, USUAL_FLOOR)) if cached else band
-    weight_limit = max(
-        samples * widest, request.largest_weight * request.dtype.itemsize
-    )  # oneDNN would copy that much.
+    # oneDNN would copy the largest weight anyway.
+    weight_limit = max(samples * widest, request.largest_weight * request.dtype.itemsize)
     while True:
         for span in spans:
             yield Bands(samples, span, band, weight_limit)
