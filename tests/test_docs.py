@@ -21,7 +21,7 @@ from tests.conftest import ROOT
 from tests.media import pan, photo, vaezoo_command, write_video
 from tests.processes import python
 from tests.swap_in import test_pipelines as pipelines
-from tests.zoo import least, small
+from tests.zoo import KL, least, small
 from vaezoo._cli.arguments import parser
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main as convert
@@ -57,7 +57,7 @@ def workplace(tmp_path, monkeypatch):
 @pytest.fixture
 def stand_ins(workplace, monkeypatch):
     kl = small("kl", block_out_channels=(32, 32, 32), norm_num_groups=32)
-    flux = small("kl", latent_channels=16, use_quant_conv=False, use_post_quant_conv=False)
+    flux = vaezoo.create("flux1-vae", **KL)
     models = {
         "sd-vae-ft-mse": kl,
         "sdxl-vae": kl,

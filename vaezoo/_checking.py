@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib.util
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ def _in_diffusers(vae: Autoencoder, name: str) -> Any:
         return None
     from .diffusers._stock import stock_twin
 
-    return stock_twin(vae, RECORDS.get(name))
+    return stock_twin(vae, None if os.path.lexists(name) else RECORDS.get(name))  # As in `load`, a path comes first.
 
 
 @contextlib.contextmanager

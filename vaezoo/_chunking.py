@@ -123,8 +123,9 @@ class Causal(Timing):
         return sizes
 
     def output(self, direction: Direction, frames: int, first: bool) -> int:
-        later = frames - first
-        return first + (later // self.factor if direction == "encode" else later * self.factor)
+        alone = int(first)  # While tracing, `frames` is a tensor, which cannot subtract a boolean.
+        later = frames - alone
+        return alone + (later // self.factor if direction == "encode" else later * self.factor)
 
     def total(self, direction: Direction, frames: int, first: bool = True) -> int:
         return self.output(direction, frames, first) if frames else 0

@@ -45,8 +45,8 @@ def kl():
 def test_every_width_and_depth_is_read_from_the_tensors(kind, options, tmp_path, no_grad):
     vae = small(kind, **options)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
-    if vae.arch.family == "ltx":  # At these small widths, the shapes fit both generations.
-        hidden["_class_name"] = vae.arch.config_class
+    if vae.arch.family == "ltx":  # At these small widths the shapes may fit LTX-2, whose decoder would reflect.
+        hidden.setdefault("decoder_spatial_padding_mode", "zeros")
     x = pixels(vae, batch=1, latent=(2, 2))
     for layout in ["diffusers", *LAYOUTS[vae.arch.family]]:
         loaded = vaezoo.load(written(vae, layout, tmp_path), config=hidden)

@@ -92,14 +92,15 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
     vae = least("kl")
     z = latents(vae)
     budget, expected = smallest(vae, "decode", z.shape), vae.decode(z)
-    for fullgraph in (False, True):
-        torch.compiler.reset()
-        close(torch.compile(vae.decode, fullgraph=fullgraph, backend="eager")(z, max_memory=budget), expected)
-        with pytest.raises(vaezoo.BudgetError):
-            torch.compile(vae.decode, fullgraph=fullgraph, backend="eager")(z, max_memory=1)
+    close(torch.compile(vae.decode, backend="eager")(z, max_memory=budget), expected)
+    with pytest.raises(vaezoo.BudgetError):
+        torch.compile(vae.decode, backend="eager")(z, max_memory=1)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="vaezoo does not compile calls with max_memory"):
+        torch.compile(vae.set_max_memory(budget).decode, fullgraph=True, backend="eager")(z)
 
 
-@some("kl dc", "wan cogvideox")
+@some("kl dc", "wan wan22 cogvideox qwen21 taesd taehv ltx hunyuan hunyuan15")
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime
 
@@ -140,7 +141,7 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
 
     vae, rounded = least(kind).bfloat16(), least(kind).bfloat16()
     apply_layerwise_casting(vae, torch.float8_e4m3fn, torch.bfloat16, skip_modules_pattern=())
-    assert next(vae.decoder.parameters()).dtype == torch.float8_e4m3fn
+    assert next(vae.decoder.conv_in.parameters()).dtype == torch.float8_e4m3fn
     rounded.load_state_dict({name: tensor.to(torch.bfloat16) for name, tensor in vae.state_dict().items()})
     z = latents(vae, 2)
     expected = rounded.decode(z)

@@ -17,6 +17,12 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(wide_dtype(x.dtype))
 
 
+def split_axis(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """`x.unflatten(dim, sizes)`, for which the tracing ONNX exporter infers wrong sizes when axes are dynamic."""
+    dim %= x.ndim
+    return x.view(*x.shape[:dim], *sizes, *x.shape[dim + 1 :]) if torch.jit.is_tracing() else x.unflatten(dim, sizes)
+
+
 def to_frames(x: Tensor) -> Tensor:
     """(b, c, t, h, w) as (b·t, c, h, w). Images pass unchanged."""
     return x if x.ndim == 4 else x.transpose(1, 2).flatten(0, 1)
@@ -24,7 +30,7 @@ def to_frames(x: Tensor) -> Tensor:
 
 def from_frames(y: Tensor, like: Tensor) -> Tensor:
     """Undo `to_frames` for a result computed from the clips `like`."""
-    return y if like.ndim == 4 else y.unflatten(0, (like.shape[0], -1)).transpose(1, 2)
+    return y if like.ndim == 4 else split_axis(y, 0, (like.shape[0], -1)).transpose(1, 2)
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._bands.graph import gather, reduce
 from .._kernels.interface import Kernel
-from .._kernels.tensors import wide_dtype
+from .._kernels.tensors import split_axis, wide_dtype
 from .._kernels.torch import attention as formulas
 from .calling import Invoke, call
 from .maps import FeatureMap, apply, backend_of, computed, concat, like, mapped
@@ -55,7 +55,7 @@ def linear_attention(maps: Sequence[FeatureMap], head: int, activation: nn.Modul
     rectify = is_ordinary(activation, nn.ReLU)
 
     def on_queries_and_keys(invoke: Invoke, x: Tensor) -> Tensor:
-        runs = x.unflatten(1, (-1, 3, head))
+        runs = split_axis(x, 1, (-1, 3, head))
         return torch.cat([invoke(runs[:, :, :2].clone()), runs[:, :, 2:]], 2).flatten(1, 3)
 
     if not rectify:

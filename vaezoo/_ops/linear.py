@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._kernels.tensors import split_axis
 from . import weights
 from .calling import Invoke, call
 from .maps import FeatureMap, backend_of, cast, concat, graph_of, mapped
@@ -29,7 +30,7 @@ def linear(layer: nn.Module, x: FeatureMap, scale: float = 1) -> FeatureMap:
         return _product(cast(x, dtype), weight, bias, scale)
 
     def on_tokens(invoke: Invoke, rows: Tensor) -> Tensor:
-        y = invoke(rows.to(dtype).movedim(1, -1).flatten(1, -2)).unflatten(1, rows.shape[2:]).movedim(-1, 1)
+        y = split_axis(invoke(rows.to(dtype).movedim(1, -1).flatten(1, -2)), 1, rows.shape[2:]).movedim(-1, 1)
         return y if scale == 1 else y * scale
 
     shape = (x.shape[0], getattr(base_of(layer), "out_features", x.shape[1]), *x.shape[2:])

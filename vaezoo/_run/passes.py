@@ -35,7 +35,8 @@ def run(request: Request, x: Tensor, cache: Cache | None = None) -> Result:
         options = request.options
         if options.max_memory is None and options.wrap is None and options.group is None:
             return whole.run(request, x, cache)
-        return torch.compiler.disable(_untraced, reason=_NOT_COMPILED)(request, x, cache)
+        torch._dynamo.graph_break(msg=_NOT_COMPILED)  # With fullgraph=True, this is the error that the user reads.
+        return torch.compiler.disable(_untraced)(request, x, cache)
     recording = needs_autograd(request, x, *(cache or {}).values())
     with _naming_layers(request):
         try:
@@ -164,7 +165,7 @@ def _deferred_pieces(request: Request, route: Route, x: Tensor) -> Iterator[Tens
         yield with_deferred_gradient(request, lambda *_, y=piece: [y], functools.partial(rerun, index), inputs)[0]
 
 
-_NOT_COMPILED = "vaezoo does not compile calls with max_memory, wrap or group. Leave those out, or fullgraph=True."
+_NOT_COMPILED = "vaezoo does not compile calls with max_memory, wrap or group. Drop those or fullgraph=True."
 
 
 def _untraced(request: Request, x: Tensor, cache: Cache | None) -> Result:

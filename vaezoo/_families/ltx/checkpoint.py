@@ -119,7 +119,8 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     timed = shapes.has("decoder.time_embedder") if decodes else bool(base.get("timestep_conditioning"))
     mixed = any(stage.upsampler not in (None, "spatiotemporal") for stage in found.decoder)
     second = not timed and found.encoder[0].width == latents and not any(s.downsampler == "conv" for s in found.encoder)
-    kind = base.get("_class_name") or (LTX2Arch if second or mixed else LTXArch).config_class
+    reflects = any(base.get(f"{half}_spatial_padding_mode", "zeros") != "zeros" for half in STAGES)
+    kind = base.get("_class_name") or (LTX2Arch if second or mixed or reflects else LTXArch).config_class
     guessed: Config = {"decoder_causal": False, "decoder_spatial_padding_mode": "zeros" if mixed else "reflect"}
     config = (
         guessed | base | config_of(found, kind, patch) | {"timestep_conditioning": timed, "latent_channels": latents}

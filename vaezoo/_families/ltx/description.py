@@ -58,8 +58,9 @@ def _settings(given: dict[str, Any], second: bool) -> dict[str, Any]:
     for half in ("encoder", "decoder"):
         if mode := given.get(f"{half}_spatial_padding_mode", given.get("spatial_padding_mode")):
             config[f"{half}_spatial_padding_mode"] = mode
-            second |= mode != "zeros"
-    return config | ({"_class_name": LTX2Arch.config_class} if second else {})
+    if second or any(kind in ("compress_space", "compress_time") for kind, _ in decoder):
+        return {"_class_name": LTX2Arch.config_class, "decoder_spatial_padding_mode": "reflect"} | config
+    return config
 
 
 def write(arch: Any) -> dict[str, str]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import at_least_fp32, is_eager, wide_dtype, without_autocast, written
+from ..tensors import at_least_fp32, is_eager, split_axis, wide_dtype, without_autocast, written
 
 MAX_SCORES = 1 << 26
 """Where torch may build the matrix of scores, queries are taken in groups that keep it to this many elements."""
@@ -79,7 +79,7 @@ def attention_workspace(
 
 def _heads(x: Tensor, head: int, part: int, rectify: bool = False) -> Tensor:
     """The queries (0), keys (1) or values (2) as (B, heads, pixels, head). `x` has `head` channels of each in turn."""
-    values = x.flatten(2).unflatten(1, (-1, 3, head))[:, :, part].transpose(2, 3)
+    values = split_axis(x.flatten(2), 1, (-1, 3, head))[:, :, part].transpose(2, 3)
     return at_least_fp32(values.relu() if rectify else values)
 
 
@@ -99,7 +99,7 @@ def linear_attention(x: Tensor, *, context: Tensor, head: int, rectify: bool, ou
         # A floor, because ONNX's optimiser takes an added 1e-15 for zero and drops it.
         y = (y[..., :-1] / y[..., -1:].clamp_min(1e-15)).transpose(1, 2)
     y = y.to(x.dtype, memory_format=torch.contiguous_format).flatten(2)
-    return written(y.unflatten(1, x.shape[2:]).movedim(-1, 1), out)
+    return written(split_axis(y, 1, x.shape[2:]).movedim(-1, 1), out)
 
 
 def linear_attention_workspace(dtype: torch.dtype, **_: Any) -> float:

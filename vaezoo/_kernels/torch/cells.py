@@ -7,7 +7,7 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from ..tensors import at_least_fp32, is_channels_last, join, written
+from ..tensors import at_least_fp32, is_channels_last, join, split_axis, written
 from .elementwise import summed
 from .padding import History, with_history
 
@@ -115,7 +115,7 @@ def _cell_means(x: Tensor, cell: Cell) -> Tensor:
     last = is_channels_last(x)
     cells, axes = x.movedim(1, -1) if last else x, []
     for i, size in enumerate([cell.time, cell.space, cell.space][5 - x.ndim :]):
-        cells = cells.unflatten(2 * i + 2 - last, (-1, size))
+        cells = split_axis(cells, 2 * i + 2 - last, (-1, size))
         axes.append(2 * i + 3 - last)
     return cells.mean(axes).movedim(-1, 1) if last else cells.mean(axes)
 
@@ -126,9 +126,9 @@ def _mean_to(x: Tensor, channels: int) -> Tensor:
     if group == 1:
         return x
     if group > 8 or not (x.is_cpu and is_channels_last(x)):
-        return x.unflatten(1, (channels, group)).mean(2)
+        return split_axis(x, 1, (channels, group)).mean(2)
     # On a CPU, a reduction over so short an innermost axis is several times slower than adding its slices.
-    parts = x.unflatten(1, (channels, group)).unbind(2)
+    parts = split_axis(x, 1, (channels, group)).unbind(2)
     total = at_least_fp32(parts[0])
     for part in parts[1:]:
         total = total + part

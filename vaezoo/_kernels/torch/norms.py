@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import at_least_fp32, may_overwrite, per_channel, wide_dtype, without_autocast, written
+from ..tensors import at_least_fp32, may_overwrite, per_channel, split_axis, wide_dtype, without_autocast, written
 from .elementwise import activated, summed
 
 MIN_LENGTH = 1e-12
@@ -33,8 +33,9 @@ def pixel_norm(
     """
     u = written(summed(x, bias, shortcut), total)
     length = torch.linalg.vector_norm(u, dim=1, keepdim=True, dtype=wide_dtype(x.dtype))
-    root = x.shape[1] ** 0.5
-    y = u * ((length.square() + eps * x.shape[1]).rsqrt() if eps else length.clamp_min(MIN_LENGTH).reciprocal())
+    channels = int(x.shape[1])  # A tracer's sizes are tensors, and would make the root a float64.
+    root = channels**0.5
+    y = u * ((length.square() + eps * channels).rsqrt() if eps else length.clamp_min(MIN_LENGTH).reciprocal())
     in_place = y if may_overwrite(y) else None
     if weight is not None and shift is not None:
         y = torch.addcmul(per_channel(shift, y), y, per_channel(weight, y), value=root, out=in_place)
@@ -78,7 +79,7 @@ def group_norm_workspace(dtype: torch.dtype, **_: Any) -> float:
 def modulated(x: Tensor, scale: Tensor, shift: Any) -> Tensor:
     """`x · scale + shift`, with the coarser `scale` and `shift` repeated by broadcasting instead of by copying."""
     height, width = scale.shape[-2:]
-    squares = x.unflatten(-1, (width, -1)).unflatten(-3, (height, -1))
+    squares = split_axis(split_axis(x, -1, (width, -1)), -3, (height, -1))
     scale, shift = (v.to(x.dtype)[..., None, :, None] for v in (scale, shift))
     # The first operand decides the layout of the result.
     y = squares * scale

@@ -40,7 +40,7 @@ def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[
 
 def _product(tiles: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """Add (tiles, products, in) times (products, out, in) to `total`."""
-    if processor.this_processor().slow_products:
+    if processor.this_processor().slow_products and tiles.is_cpu:
         # As a grouped pointwise convolution. On one thread `F.conv2d` would not reach oneDNN, and copy each group.
         image, filters = tiles.view(1, 1, len(tiles), -1).movedim(-1, 1), weight.flatten(0, 1)[..., None, None]
         y = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), len(weight))
