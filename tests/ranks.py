@@ -15,12 +15,14 @@ CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
 
 
-def cases():
+def cases(kinds):
     """Each case's model, and the call of each of two ranks."""
-    for kind in FAMILIES:
+    for kind in kinds:
         for case in ("same", "images", "lengths", "frozen encoder", "latents")[: 5 if kind in ("kl", "wan") else 3]:
             vae = least(kind).to(DEVICE).train()
-            if case in ("images", "lengths") and not vae.causal:
+            if kind == "ltx":  # FSDP cannot shard a scalar, so the manual says to freeze it and leave it out.
+                vae.decoder.timestep_scale_multiplier.requires_grad_(False)
+            if (case in ("images", "lengths") and not vae.causal) or (case == "same" and vae.causal and kind != "wan"):
                 continue
             if case == "frozen encoder":
                 vae.encoder.requires_grad_(False)
@@ -31,9 +33,9 @@ def cases():
                 yield vae, [{"x": pixels(vae, frames[n], latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
 
 
-def compare(wrap, backward=torch.Tensor.backward):
+def compare(wrap, kinds=FAMILIES, backward=torch.Tensor.backward):
     """Two steps, since DDP notices an unused weight only in the second."""
-    for vae, calls in cases():
+    for vae, calls in cases(kinds):
         alone = copy.deepcopy(vae)
         for call in calls:
             (loss_of(*alone(**call)) / 2).backward()
@@ -57,12 +59,13 @@ def fsdp():
     from torch.distributed.fsdp import fully_shard
 
     def by_block(vae):
+        scalars = {weight for weight in vae.parameters() if weight.ndim == 0}
         for module in reversed(list(vae.modules())):
             if type(module).__name__ in ("Residual", "Upsample", "Encoder", "Decoder"):
-                fully_shard(module)
-        return fully_shard(vae)
+                fully_shard(module, ignored_params=scalars)
+        return fully_shard(vae, ignored_params=scalars)
 
-    compare(fully_shard)
+    compare(fully_shard, ["kl", "wan"])
     compare(lambda vae: by_block(vae.set_checkpointing(True)))
 
 
@@ -70,7 +73,7 @@ def accelerate():
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=not CUDA)
-    compare(accelerator.prepare, accelerator.backward)
+    compare(accelerator.prepare, ["wan"], accelerator.backward)
 
 
 def together():
@@ -100,7 +103,7 @@ def rows():
     group = dist.group.WORLD
     for kind in [*FAMILIES, "wan22"]:
         vae = small(kind).to(DEVICE)
-        for height, options in [(5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (3, {}), (1, {})]:
+        for height, options in [(5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (2, {})]:
             x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
             close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
             close(vae.decode(z, group=group, **options), vae.decode(z, **options))

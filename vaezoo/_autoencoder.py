@@ -163,7 +163,7 @@ class Autoencoder(Network):
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
         """
         options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
-        decoding = options | {"clamp": clamp, "output_device": output_device}
+        decoding: dict[str, Any] = options | {"clamp": clamp, "output_device": output_device}
         decoding |= {"timestep": timestep, "generator": generator}
         if x is None and latents is not None:
             return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None

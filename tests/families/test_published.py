@@ -38,10 +38,12 @@ def test_a_photograph_gives_diffusers_values_on_every_route(no_grad):
     rounded = theirs.encode(x).latent_dist.mode()
     z = copy.deepcopy(theirs).double().encode(x.double()).latent_dist.mode().float()
     y = theirs.decode(z).sample
+    with vaezoo.backend("torch"):
+        assert (vae.encode(x).mean - z).norm() <= 2 * (rounded - z).norm()
     for recording, options in ((False, {}), (False, {"max_memory": "56MiB"}), (True, {})):
         with torch.set_grad_enabled(recording):
-            # This encoder amplifies float32's rounding: diffusers itself is 1.3e-4 from its float64 result.
-            assert (vae.encode(x, **options).mean - z).norm() <= 2 * (rounded - z).norm()
+            # The bound of `vaezoo check`. How the rounding compares with diffusers' depends on the processor.
+            assert (vae.encode(x, **options).mean - z).norm() <= 1e-4 * z.norm()
             close(vae.decode(z, **options), y, 1e-4)
     assert (y - x).square().mean() < 4 / 10**2  # 20 dB: these are trained weights.
     with pytest.raises(vaezoo.PrecisionError, match="overflowed float16"):

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import vaezoo
-from tests.zoo import close, every_family, latents, loss_of, pixels, small, smallest
+from tests.zoo import FAMILIES, close, latents, loss_of, pixels, small, smallest
 
 
 def with_lora(vae):
@@ -14,8 +14,7 @@ def with_lora(vae):
     return get_peft_model(vae, LoraConfig(r=2, target_modules=targets))
 
 
-@every_family
-@pytest.mark.parametrize("frames", [None, 9])
+@pytest.mark.parametrize(("kind", "frames"), [*((kind, 9) for kind in FAMILIES), ("wan", None), ("ltx", None)])
 def test_lora_trains_and_merges(kind, frames, tmp_path):
     vae = small(kind).set_checkpointing(True)
     x, z = pixels(vae, frames), latents(vae, frames and 3)

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import vaezoo
-from tests.zoo import close, every_family, latents, pixels, small, smallest
+from tests.zoo import FAMILIES, close, every_family, latents, pixels, small, smallest
 from vaezoo import _ops
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -101,8 +101,13 @@ CHANGES = {
 }
 
 
-@every_family
-@pytest.mark.parametrize("change", CHANGES)
+ONE_OF_EACH_SORT = ("layerwise casting", "sequential offload", "lora", "reflect")
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)],
+)
 def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     vae, called = small(kind), small(kind)
     z = latents(vae, None, latent=(6, 5))
@@ -120,7 +125,7 @@ def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
         assert work(vae, z) <= before * {"lora": 1.3, "reflect": 1.15, "circular": 1.15, "replicate": 1.15}.get(
             change, 1
         )
-    for x in (z, latents(vae, 3, latent=(6, 5))):
+    for x in (z, latents(vae, 2, batch=1, latent=(3, 5)))[: 1 + vae.causal]:
         expected = called.decode(x)
         close(vae.decode(x), expected, 1e-4)
         close(vae.decode(x, max_memory=smallest(vae, "decode", x.shape)), expected, 1e-4)

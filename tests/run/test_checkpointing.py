@@ -9,6 +9,7 @@ from benchmarks.rows import Row
 from tests.zoo import (
     close,
     every_causal,
+    every_family,
     every_model,
     gradients,
     latents,
@@ -67,7 +68,7 @@ def test_a_cache_passed_in_gets_its_gradients(kind, offload):
     with_and_without(vae, run, offload=offload)
 
 
-@every_model
+@every_family
 def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     vae, peaks = small(kind, **({"num_decoder_blocks": (3, 3, 1)} if kind == "taesd" else {})).requires_grad_(False), []
 

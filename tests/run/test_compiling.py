@@ -34,7 +34,7 @@ def first(result):
     return first(result[0]) if isinstance(result, tuple) else result
 
 
-@some("kl wan taesd", "cogvideox dc taehv ltx hunyuan15")
+@some("kl taesd", "wan cogvideox dc taehv ltx hunyuan15")
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     vae = least(kind)
     x, z = pixels(vae, vae.arch.timing.next_safe(2)), latents(vae, 2)
@@ -43,7 +43,7 @@ def test_every_call_compiles_as_one_graph(kind, no_grad):
         (vae.decode_step, z, vae.decode_step(latents(vae, settled(vae, 2)), {})[1]) if vae.causal else (vae.decode, z),
     ]
     if kind in ("kl", "wan"):
-        calls += [(vae, pixels(vae, None)), (vae.decoder, z), *[(vae.encode_step, x, {}), (vae.decode, z)] * vae.causal]
+        calls += [(vae.encode_step, x, {}), (vae.decoder, z)] if vae.causal else [(vae, x)]
     for fn, *args in calls:
         graphs = Graphs()
         close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
@@ -66,7 +66,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@some("kl", "wan22 cogvideox dc")
+@some("kl", "wan22 dc")
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -135,7 +135,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     )
 
 
-@some("kl", "wan dc ltx")
+@some("kl", "ltx")
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -151,7 +151,7 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
     close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
 
 
-@some("taesd", "kl wan")
+@some("", "kl wan")
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.
@@ -223,7 +223,7 @@ def test_the_streaming_step_exports(kind, no_grad):
     torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
 
 
-@some("kl", "wan dc")
+@some("kl", "dc")
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

@@ -8,7 +8,7 @@ from tests.processes import python
 @pytest.mark.parametrize(
     ("scenarios", "processes"),
     [
-        ("ddp rows", 2),
+        ("ddp", 2),
         *(pytest.param(*case, marks=pytest.mark.slow) for case in [("accelerate fsdp together", 2), ("rows", 3)]),
     ],
 )

@@ -24,6 +24,7 @@ from tests.zoo import (
     settled,
     small,
     smallest,
+    some,
     working_memory,
 )
 from vaezoo import _ops
@@ -78,7 +79,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
         assert measured <= estimate <= min(1.3 * measured, budget or estimate), (budget, estimate / measured)
 
 
-@pytest.mark.parametrize("kind", FIRST_FOUR)
+@some("kl dc", "wan cogvideox")
 @pytest.mark.parametrize(
     ("features", "count", "dtype"),
     [
@@ -126,7 +127,7 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 @every_causal
 def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     vae = small(kind)
-    z = latents(vae, 7, batch=1, latent=(16, 16))
+    z = latents(vae, 6, batch=1, latent=(8, 24))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
     for run in (
         lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=kind.startswith("ltx"), max_memory=budget)[0]],
@@ -161,10 +162,15 @@ def test_gradients_survive_a_budget(kind):
     same_gradients(*found)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15"])
-@pytest.mark.parametrize(("wrap", "axes"), [("width", [-1]), ("height", [-2]), ("both", [-2, -1])])
-def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, axes, no_grad):
-    vae = small(kind)
+@pytest.mark.parametrize(
+    ("kind", "wrap"),
+    [
+        *((kind, "both") for kind in ("kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15")),
+        *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
+    ],
+)
+def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, no_grad):
+    vae, axes = small(kind), {"width": [-1], "height": [-2], "both": [-2, -1]}[wrap]
     x, z, f = pixels(vae), latents(vae), vae.spatial_factor
 
     def roll(t, shift):

@@ -122,7 +122,7 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     reflects = any(base.get(f"{half}_spatial_padding_mode", "zeros") != "zeros" for half in STAGES)
     kind = base.get("_class_name") or (LTX2Arch if second or mixed or reflects else LTXArch).config_class
     guessed: Config = {"decoder_causal": False, "decoder_spatial_padding_mode": "zeros" if mixed else "reflect"}
-    config = (
+    config: Config = (
         guessed | base | config_of(found, kind, patch) | {"timestep_conditioning": timed, "latent_channels": latents}
     )
     given: Any = base.get("upsample_residual")
