@@ -31,7 +31,19 @@ def exported(model: nn.Module, task: str, x: Tensor, folder: Path) -> Path:
         torch.onnx.export(
             _Half(model, task).eval(), (x.float(),), str(path), dynamo=False, input_names=["x"], opset_version=18
         )
+    _count_axes_from_the_front(path)
     return path
+
+
+def _count_axes_from_the_front(path: Path) -> None:
+    """The exporter writes `movedim(1, -1)` as a permutation with a negative axis, which the engines refuse."""
+    import onnx
+
+    model = onnx.load(path, load_external_data=False)
+    for node in model.graph.node:
+        for order in (attribute.ints for attribute in node.attribute if attribute.name == "perm"):
+            order[:] = [axis % len(order) for axis in order]
+    onnx.save(model, path)
 
 
 def onnxruntime(path: Path, dtype: torch.dtype) -> Call | None:

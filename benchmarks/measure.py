@@ -31,9 +31,13 @@ def executed_flops(fn: Callable[[], Any]) -> int:
     def convolution(x: Any, weight: Any, *_: Any, out_shape: Any, **__: Any) -> int:
         return 2 * math.prod(out_shape) * math.prod(weight[1:])
 
+    def linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(x) * weight[0]
+
     aten = torch.ops.aten
     missing: dict[Any, Any] = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.baddbmm_: accumulated}
     missing |= {aten.mkldnn_convolution: convolution, torch.ops.mkldnn._convolution_pointwise: convolution}
+    missing[torch.ops.mkldnn._linear_pointwise] = linear
     with FlopCounterMode(display=False, custom_mapping=missing) as counter:
         counter.mod_tracker.__exit__()  # Its hooks are for a breakdown by module, and would slow every layer.
         fn()

@@ -24,8 +24,10 @@ from tests.zoo import (
 )
 from vaezoo._kernels.convolution import ConvSpec
 from vaezoo._kernels.cpu import matmul, onednn, upsampler, winograd
+from vaezoo._kernels.recompute import saving_only_inputs
 from vaezoo._kernels.torch import convolution
 from vaezoo._kernels.torch.convolution import DirectConv
+from vaezoo._kernels.torch.padding import zero_padded
 from vaezoo._measure import peak_memory
 
 sides = st.integers(3, 13)
@@ -72,6 +74,36 @@ def test_kernels_equal_the_plain_convolution(
         kinds.append(functools.partial(upsampler.PhaseUpsampler, inner=inner) if upsample else inner)
     for kind in kinds:
         close(convolved(kind, x, weight, bias, pad, upsample), expected)
+
+
+@pytest.mark.parametrize("form", ["image", "clip"])
+@pytest.mark.parametrize("kind", [winograd.WinogradBands, matmul.MatmulConv])
+@pytest.mark.parametrize("side", [4, 12])
+def test_wide_layers_avoid_mkl_where_it_is_slow_without_a_copy_of_all_their_weights(kind, form, side, processor):
+    processor("zen-4")
+    frames = [3] * (form == "clip")
+    x, weight, bias = noise(1, 260, *frames, side, side), noise(272, 260, *frames, 3, 3, seed=2) / 50, noise(272)
+    with Operations() as seen:
+        y = convolved(kind, x, weight, bias, (1, 1, 1, 1))
+    close(y, plain_conv(x, weight, bias, (1, 1, 1, 1)))
+    assert seen.count("_linear_pointwise")
+    assert not seen.count("mkldnn_convolution") + seen.count("bmm") + seen.count("addmm")
+
+
+def test_padding_a_lone_frame_keeps_channels_last():
+    x = noise(1, 6, 5, 4).movedim(-1, 1).unsqueeze(2)
+    assert zero_padded(x, (0, 0, 1, 0)).stride(1) == 1
+
+
+def test_a_recomputed_formula_sees_the_strides_of_its_input():
+    x, strides = noise(1, 6, 5, 4).movedim(-1, 1).requires_grad_(), []
+
+    def formula(x):
+        strides.append(x.stride())
+        return x.sin()
+
+    saving_only_inputs(formula, formula, x).sum().backward()
+    assert strides == [x.stride()] * 2
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2)])

@@ -102,6 +102,17 @@ def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
         assert working_memory(vae, "decode", z, max_memory=max(budget, least)) <= max(budget, least)
 
 
+@pytest.mark.parametrize(("latent", "count"), [((4, 4), 16), ((12, 12), 2), ((32, 32), 2)], ids=str)
+def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(latent, count, processor, threads, no_grad):
+    processor("zen-4")
+    threads(count)
+    vae = small("kl", block_out_channels=(32, 32, 288))
+    z = latents(vae, batch=1, latent=latent)
+    for _ in ("plain", "prepacked"):
+        assert working_memory(vae, "decode", z) <= vae.estimate_memory("decode", z.shape)
+        vae.prepack().decode(z)
+
+
 @every_causal
 @both_ways
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):

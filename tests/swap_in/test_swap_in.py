@@ -119,8 +119,9 @@ def test_the_tiny_model_rounds_its_latents_and_still_trains_its_encoder():
 @kinds("hunyuan", "ltx", "ltx2")
 @pytest.mark.parametrize("tiles", [False, True])
 def test_windows_in_time_give_diffusers_values(kind, tiles, no_grad):
-    mine, theirs = pair(kind)
-    x, z, side = pixels(mine, 29, batch=1), latents(mine, 8, batch=1), mine.spatial_factor
+    # In float32, a last tile of a few pixels magnifies the rounding of both libraries in its group norms.
+    mine, theirs = (vae.double() for vae in pair(kind))
+    x, z, side = pixels(mine, 29, batch=1).double(), latents(mine, 8, batch=1).double(), mine.spatial_factor
     for length, stride in ((16, 12), (8, 4), (12, 12)):
         for vae in (mine, theirs):
             vae.enable_tiling(3 * side, 4 * side, length, 2 * side, 2 * side, stride)

@@ -26,8 +26,9 @@ def gradients_of(
     higher, needed = torch.is_grad_enabled(), needed or [x is not None for x in inputs]
     with torch.enable_grad(), without_autocast(grad.device):
         # Aliases keep apart the gradients of two inputs of which one was computed from the other.
+        # `view_as` would change the stride of a batch of one, and torch would then no longer see channels-last.
         inputs = [
-            x if x is None or not need else x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            x if x is None or not need else x[...] if x.requires_grad else x.detach().requires_grad_()
             for x, need in zip(inputs, needed)
         ]
         wanted: Any = [x for x, need in zip(inputs, needed) if need]

@@ -25,7 +25,12 @@ def split_axis(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 def to_frames(x: Tensor) -> Tensor:
     """(b, c, t, h, w) as (b·t, c, h, w). Images pass unchanged."""
-    return x if x.ndim == 4 else x.transpose(1, 2).flatten(0, 1)
+    if x.ndim == 4:
+        return x
+    if is_traced() or not is_channels_last(x):
+        return x.transpose(1, 2).flatten(0, 1)
+    # torch reads the layout from every stride, that of a batch of one included, and this order gets that stride right.
+    return x.movedim(1, -1).flatten(0, 1).movedim(-1, 1)
 
 
 def from_frames(y: Tensor, like: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def _product(x: FeatureMap, weight: Tensor, bias: Any, scale: float) -> FeatureM
         return kernel.run(band, *values)
 
     def workspace(rows: int) -> float:
-        copies = kernel.workspace(dtype, pixels=rows * row_pixels)
+        copies = kernel.workspace(dtype, pixels=rows * row_pixels, channels=widest)
         converted = 4 * weight.numel() * (weight.dtype != dtype or dtype.itemsize < 4)
         return copies * rows * row_pixels * widest * dtype.itemsize + converted
 

@@ -54,7 +54,9 @@ def _suits_winograd(spec: ConvSpec, dtype: torch.dtype) -> bool:
 
 def _suits_matmul(spec: ConvSpec, dtype: torch.dtype) -> bool:
     """True if nothing has to be unfolded, or if oneDNN's copy of the weights would be much of the work."""
-    slow_products, pointwise = processor.this_processor().slow_products, math.prod(spec.weight_shape[2:]) == 1
+    # Without gradients, and in half precision, the products do not go through MKL.
+    slow_products = processor.this_processor().slow_products and spec.needs_grad and dtype.itemsize >= 4
+    pointwise = math.prod(spec.weight_shape[2:]) == 1
     if spec.groups > 1 or (spec.prepacked and PackedConv.suits(spec, dtype)):
         return False
     # On one thread, torch runs a pointwise convolution as a matrix product anyway.

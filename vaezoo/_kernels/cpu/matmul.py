@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
-from ..tensors import without_autocast
+from ..tensors import is_eager, needs_grad, without_autocast
 from ..torch.padding import doubled, zero_padded
-from .processor import working_dtype
+from . import processor
 
 FEW_PIXELS = 64
 """Up to here, MKL is two or three times as fast with the weights as the left factor."""
@@ -19,6 +19,12 @@ FEW_PIXELS = 64
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`."""
+    if _avoids_mkl(x, weight, bias):
+        if x.ndim > 2 or x.stride(1) == 1:
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        # oneDNN would copy a transposed left factor, but takes a transposed right one as it is.
+        y = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
+        return y if bias is None else y.add_(bias)
     if x.shape[:-1].numel() > FEW_PIXELS:
         return F.linear(x, weight, bias)
     columns = x.flatten(0, -2).contiguous().T
@@ -26,16 +32,29 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y.T.contiguous().view(*x.shape[:-1], len(weight))
 
 
+def _avoids_mkl(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """True if oneDNN's product is faster and can be used. It has no gradient."""
+    slow = processor.this_processor().slow_products and x.dtype == torch.float32 and x.is_cpu
+    return slow and is_eager(x) and is_eager(weight) and not needs_grad(x, weight, bias)
+
+
+def product_scratch(dtype: torch.dtype, inputs: int) -> int:
+    """The bytes in which oneDNN's threads each rearrange a block of up to 64 × 1,024 weights."""
+    uses_onednn = processor.this_processor().slow_products and dtype == torch.float32
+    return uses_onednn * torch.get_num_threads() * (4 * 64 * min(inputs + 16, 1024) + 2048)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = working_dtype(x.dtype)
+    dtype = processor.working_dtype(x.dtype)
     with without_autocast(x.device):
         y = product(x.movedim(1, -1).to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
     return y.to(x.dtype).movedim(-1, 1)
 
 
-def linear_workspace(dtype: torch.dtype, *, pixels: int, **_: Any) -> float:
+def linear_workspace(dtype: torch.dtype, *, pixels: int, channels: int, **_: Any) -> float:
     """An input with gaps is copied, and for few pixels the result is too."""
-    copies = 1 if pixels <= FEW_PIXELS else 0.5
+    scratch = product_scratch(processor.working_dtype(dtype), channels) / (pixels * channels * dtype.itemsize)
+    copies = scratch + (1 if pixels <= FEW_PIXELS or scratch else 0.5)
     return copies if dtype.itemsize >= 4 else 4 + copies
 
 
@@ -82,11 +101,13 @@ class MatmulConv(ConvKernel):
         rows, shape = band.output_shape[-2], self.spec.weight_shape
         row_pixels = math.prod(band.output_shape) // shape[0] // rows
         sums = 2 * written * (self.dtype.itemsize < 4)  # Half precision is summed in float32.
+        sums += product_scratch(self.dtype, math.prod(shape[1:]))
         if self._is_pointwise:
             copied = not band.dense and self.dtype == self.spec.dtype
             return sums + read * copied + written * (rows * row_pixels <= FEW_PIXELS)
         strip, planar = min(rows, self._strip_rows(row_pixels)), (4 if self.spec.upsample else 1) * read
-        unfolded = written * math.prod(shape[1:]) / shape[0] + written * (strip * row_pixels <= FEW_PIXELS)
+        turned = strip * row_pixels <= FEW_PIXELS or processor.this_processor().slow_products
+        unfolded = written * math.prod(shape[1:]) / shape[0] + written * turned
         return sums + planar + max(planar - written, unfolded * strip / rows, written * (strip < rows))
 
 

@@ -15,7 +15,7 @@ class Processor(NamedTuple):
     winograd: bool
     """Winograd's kernel has been measured to win, which is on x86 only."""
     slow_products: bool
-    """oneDNN's convolutions beat MKL's matrix products. MKL uses AVX-512 on Intel's processors only, oneDNN on all."""
+    """MKL's matrix products have half oneDNN's speed. MKL uses AVX-512 on Intel's processors only, oneDNN on all."""
     native: frozenset[torch.dtype]
     """The half-precision dtypes that it has instructions for. torch emulates the others many times slower than float32.
     """

@@ -36,7 +36,7 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Any) -> Tenso
             for tap, total in enumerate(totals):
                 first = tap * len(tiles) // len(clip)
                 total.baddbmm_(grads.permute(1, 2, 0), tiles[first : first + len(grads)].transpose(0, 1))
-    return (totals.flatten(2).mT @ transform).transpose(0, 1).reshape(weight.shape)
+    return (transform.T @ totals.flatten(2)).permute(2, 0, 1).reshape(weight.shape)
 
 
 def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any) -> Tensor:

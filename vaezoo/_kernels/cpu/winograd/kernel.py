@@ -11,6 +11,7 @@ from torch import Tensor
 from ...convolution import ConvBand, ConvKernel, ConvSpec, Pad
 from ...tensors import empty_channels_last
 from .. import processor
+from ..matmul import product, product_scratch
 from ..pages import empty_in_huge_pages
 from .tiles import TILE, Table, framed, into_tiles, matrices, out_of_tiles, runs, table_size
 
@@ -23,6 +24,10 @@ _NARROW, _MANY_PIXELS = 256, 4096
 
 Above these pixels, that pays for rearranging.
 """
+
+
+_MOST_GROUPED = 256 * 256
+"""Inputs times outputs. oneDNN's convolution copies all its weights in each call, which only pays if they are few."""
 
 
 def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[Tensor]:
@@ -40,7 +45,13 @@ def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[
 
 def _product(tiles: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
     """Add (tiles, products, in) times (products, out, in) to `total`."""
-    if processor.this_processor().slow_products and tiles.is_cpu:
+    avoids_mkl = processor.this_processor().slow_products and tiles.is_cpu
+    if avoids_mkl and weight[0].numel() > _MOST_GROUPED:
+        result = tiles.new_empty(len(weight), len(tiles), weight.shape[1]).transpose(0, 1) if total is None else total
+        for place, factor, matrix in zip(result.unbind(1), tiles.unbind(1), weight):
+            (place.copy_ if total is None else place.add_)(product(factor, matrix, None))
+        return result
+    if avoids_mkl:
         # As a grouped pointwise convolution. On one thread `F.conv2d` would not reach oneDNN, and copy each group.
         image, filters = tiles.view(1, 1, len(tiles), -1).movedim(-1, 1), weight.flatten(0, 1)[..., None, None]
         y = torch.mkldnn_convolution(image, filters, None, (0, 0), (1, 1), (1, 1), len(weight))
@@ -188,7 +199,9 @@ class WinogradBands(ConvKernel):
         table_in, table_out = (sum(table_size(name, upsample)[kept_tables:]) for name in ("data", "result"))
         table_in, table_out = table_in * read * count, table_out * (written * count + 2 * across)
         copies = 0
-        if processor.this_processor().slow_products:  # A later tap's product, and oneDNN's copy of the weights.
+        if processor.this_processor().slow_products and inputs * outputs > _MOST_GROUPED:  # One product at a time.
+            copies = (tiles + total) // products + product_scratch(torch.float32, inputs)
+        elif processor.this_processor().slow_products:  # A later tap's product, and oneDNN's copy of the weights.
             copies = total * (read > written) + 4 * products * math.prod(-(-n // 16) * 16 for n in (inputs, outputs))
         most = max(pixels + tiles + table_in, tiles + total + copies, total + result + table_out)
         return max(most + (clips - 1) * result, 2 * clips * result)
