@@ -36,7 +36,7 @@ def exported(model: nn.Module, task: str, x: Tensor, folder: Path) -> Path:
 
 
 def _count_axes_from_the_front(path: Path) -> None:
-    """The exporter writes `movedim(1, -1)` as a permutation with a negative axis, which the engines refuse."""
+    """The exporter writes `movedim(-1, 1)` as a permutation with a negative axis, which the engines refuse."""
     import onnx
 
     model = onnx.load(path, load_external_data=False)

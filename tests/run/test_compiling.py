@@ -97,7 +97,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
         torch.compile(vae.decode, backend="eager")(z, max_memory=1)
     torch.compiler.reset()
     with pytest.raises(RuntimeError, match="vaezoo does not compile calls with max_memory"):
-        torch.compile(vae.set_max_memory(budget).decode, fullgraph=True, backend="eager")(z)
+        torch.compile(vae.decode, fullgraph=True, backend="eager")(z, max_memory=budget)
 
 
 @some("kl dc", "wan wan22 cogvideox qwen21 taesd taehv ltx hunyuan hunyuan15")

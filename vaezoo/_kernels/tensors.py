@@ -23,6 +23,11 @@ def split_axis(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return x.view(*x.shape[:dim], *sizes, *x.shape[dim + 1 :]) if torch.jit.is_tracing() else x.unflatten(dim, sizes)
 
 
+def channels_second(x: Tensor) -> Tensor:
+    """`x.movedim(-1, 1)`, for which the tracing ONNX exporter writes an invalid permutation."""
+    return x.movedim(x.ndim - 1, 1)
+
+
 def to_frames(x: Tensor) -> Tensor:
     """(b, c, t, h, w) as (b·t, c, h, w). Images pass unchanged."""
     if x.ndim == 4:
@@ -44,7 +49,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 def to_channels_last(x: Tensor) -> Tensor:
     """`x` without gaps, and with the channels innermost."""
-    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return channels_second(x.movedim(1, -1).contiguous())
 
 
 def empty_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -58,7 +63,7 @@ def join(parts: Sequence[Tensor], dim: int) -> Tensor:
     if not is_channels_last(parts[-1]):
         return torch.cat(list(parts), dim)
     dim %= parts[0].ndim
-    return torch.cat([part.movedim(1, -1) for part in parts], -1 if dim == 1 else max(dim - 1, 0)).movedim(-1, 1)
+    return channels_second(torch.cat([part.movedim(1, -1) for part in parts], -1 if dim == 1 else max(dim - 1, 0)))
 
 
 def per_channel(values: Tensor, like: Tensor) -> Tensor:

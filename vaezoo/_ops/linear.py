@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._kernels.tensors import split_axis
+from .._kernels.tensors import channels_second, split_axis
 from . import weights
 from .calling import Invoke, call
 from .maps import FeatureMap, backend_of, cast, concat, graph_of, mapped
@@ -30,7 +30,7 @@ def linear(layer: nn.Module, x: FeatureMap, scale: float = 1) -> FeatureMap:
         return _product(cast(x, dtype), weight, bias, scale)
 
     def on_tokens(invoke: Invoke, rows: Tensor) -> Tensor:
-        y = split_axis(invoke(rows.to(dtype).movedim(1, -1).flatten(1, -2)), 1, rows.shape[2:]).movedim(-1, 1)
+        y = channels_second(split_axis(invoke(rows.to(dtype).movedim(1, -1).flatten(1, -2)), 1, rows.shape[2:]))
         return y if scale == 1 else y * scale
 
     shape = (x.shape[0], getattr(base_of(layer), "out_features", x.shape[1]), *x.shape[2:])
@@ -46,6 +46,15 @@ def linear_joined(layers: Sequence[nn.Module], x: FeatureMap) -> FeatureMap:
     # Joining the weights moves far fewer bytes than joining the results.
     weight = torch.cat([weights.read(layer, x, "weight")[0] for layer in layers])
     return _product(cast(x, weights.compute_dtype(layers[0], x.dtype, x.device)), weight, None, 1)
+
+
+def linear_of_vectors(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)` for (B, C) values, whatever dtype its weights are stored in."""
+    x = x.to(weights.compute_dtype(layer, x.dtype, x.device))
+    if not is_readable(layer, x, nn.Linear):
+        return layer(x)
+    weight, bias = (v if v is None else v.to(x.dtype) for v in weights.read(layer, x, "weight", "bias"))
+    return nn.functional.linear(x, weight, bias)
 
 
 def is_readable(layer: nn.Module, x: FeatureMap, *kinds: type) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._bands.graph import reduce
-from .._kernels.tensors import empty_channels_last, per_channel, wide_dtype
+from .._kernels.tensors import channels_second, empty_channels_last, per_channel, wide_dtype
 from .._kernels.torch.norms import modulated, pooled
 from . import weights
 from .activations import activate, fusable
@@ -93,12 +93,12 @@ def _other_norm(layer: nn.Module, x: FeatureMap) -> FeatureMap:
 def _layer_norm(layer: nn.LayerNorm, x: FeatureMap) -> FeatureMap:
     """Over the channels of each pixel."""
     if not is_ordinary(layer, nn.LayerNorm) or is_offloaded(layer):
-        return call(layer, x, around=lambda invoke, rows: invoke(rows.movedim(1, -1)).movedim(-1, 1), local=True)
+        return call(layer, x, around=lambda invoke, rows: channels_second(invoke(rows.movedim(1, -1))), local=True)
     weight, bias = (v if v is None else v.to(x.dtype) for v in _parameters(layer, x, "weight", "bias"))
 
     def normed(band: Tensor) -> Tensor:
         y = nn.functional.layer_norm(band.movedim(1, -1), layer.normalized_shape, weight, bias, layer.eps)
-        return y.movedim(-1, 1).to(band.dtype)
+        return channels_second(y).to(band.dtype)
 
     return mapped(normed, x, copies=2)
 

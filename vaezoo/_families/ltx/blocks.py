@@ -30,7 +30,7 @@ from ..._ops import (
     unfold,
     with_history,
 )
-from ..._ops.weights import compute_dtype
+from ..._ops.linear import linear_of_vectors
 from ..layers import CausalConv, Pointwise
 
 TIMESTEP_FEATURES = 256
@@ -60,13 +60,9 @@ class Embedder(Block):
 
     def forward(self, timestep: Tensor) -> Tensor:
         half = TIMESTEP_FEATURES // 2
-        angles = timestep.float()[:, None] * torch.exp(
-            torch.arange(half, device=timestep.device) * (-math.log(10000) / half)
-        )
-        features = torch.cat([angles.cos(), angles.sin()], 1)
-        return self.timestep_embedder(
-            features.to(compute_dtype(self.timestep_embedder.linear_1, timestep.dtype, timestep.device))
-        )
+        frequencies = torch.exp(torch.arange(half, device=timestep.device) * (-math.log(10000) / half))
+        angles = timestep.float()[:, None] * frequencies
+        return self.timestep_embedder(torch.cat([angles.cos(), angles.sin()], 1).to(timestep.dtype))
 
 
 class _Perceptron(Block):
@@ -75,14 +71,14 @@ class _Perceptron(Block):
         self.linear_1, self.act, self.linear_2 = nn.Linear(TIMESTEP_FEATURES, size), nn.SiLU(), nn.Linear(size, size)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.linear_2(self.act(self.linear_1(features)))
+        return linear_of_vectors(self.linear_2, self.act(linear_of_vectors(self.linear_1, features)))
 
 
 def modulations(table: Tensor | None, embedding: Tensor | None) -> list[dict[str, Any]]:
     """The keywords of `norm` for each pair of rows, which are a shift and then a scale."""
     if table is None or embedding is None:
         return [{}, {}]
-    rows = (embedding.unflatten(1, table.shape) + table.to(embedding)).unbind(1)
+    rows = (embedding.view(-1, *table.shape) + table.to(embedding)).unbind(1)
     return [{"shift": shift, "scale": 1 + scale} for shift, scale in zip(rows[::2], rows[1::2])]
 
 

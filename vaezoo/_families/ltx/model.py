@@ -234,7 +234,7 @@ class LTX(Autoencoder):
             return {}
         device, dtype = self._placement(direction, x)
         if self.arch.timestep_conditioning:
-            conditions = {"timestep": timesteps(given.get("timestep"), len(x), device, dtype)}
+            conditions = {"timestep": timesteps(given.get("timestep"), x.shape[0], device, dtype)}
         else:
             conditions = super()._conditions(direction, x, fixed, **given)
         if not fixed and getattr(self.decoder, "noise_scales", None):

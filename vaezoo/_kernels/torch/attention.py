@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import at_least_fp32, is_eager, split_axis, wide_dtype, without_autocast, written
+from ..tensors import at_least_fp32, channels_second, is_eager, split_axis, wide_dtype, without_autocast, written
 
 MAX_SCORES = 1 << 26
 """Where torch may build the matrix of scores, queries are taken in groups that keep it to this many elements."""
@@ -36,7 +36,7 @@ def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool, f
     else:
         q, k, v = (whole.flatten(0, 1).unsqueeze(1) for whole in (queries, keys, values))
         y = _attend(q, k, v, fused_on_meta)
-    return y.reshape(x.shape[0], *x.shape[2:], -1).movedim(-1, 1)
+    return channels_second(y.reshape(x.shape[0], *x.shape[2:], -1))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, fused_on_meta: bool) -> Tensor:
@@ -90,7 +90,7 @@ def linear_context(x: Tensor, *, head: int, rectify: bool) -> Tensor:
     """
     with without_autocast(x.device):
         keys, values = _heads(x, head, 1, rectify), _heads(x, head, 2)
-        return torch.cat([keys.mT @ values, keys.sum(2).unsqueeze(3)], 3)
+        return torch.cat([keys.transpose(2, 3) @ values, keys.sum(2).unsqueeze(3)], 3)
 
 
 def linear_attention(x: Tensor, *, context: Tensor, head: int, rectify: bool, out: Tensor | None = None) -> Tensor:
@@ -99,7 +99,7 @@ def linear_attention(x: Tensor, *, context: Tensor, head: int, rectify: bool, ou
         # A floor, because ONNX's optimiser takes an added 1e-15 for zero and drops it.
         y = (y[..., :-1] / y[..., -1:].clamp_min(1e-15)).transpose(1, 2)
     y = y.to(x.dtype, memory_format=torch.contiguous_format).flatten(2)
-    return written(split_axis(y, 1, x.shape[2:]).movedim(-1, 1), out)
+    return written(channels_second(split_axis(y, 1, x.shape[2:])), out)
 
 
 def linear_attention_workspace(dtype: torch.dtype, **_: Any) -> float:

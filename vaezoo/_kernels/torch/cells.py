@@ -7,7 +7,7 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from ..tensors import at_least_fp32, is_channels_last, join, split_axis, written
+from ..tensors import at_least_fp32, channels_second, is_channels_last, join, split_axis, written
 from .elementwise import summed
 from .padding import History, with_history
 
@@ -108,7 +108,7 @@ def _moved(x: Tensor, cell: Cell, folding: bool, broadcast: bool = False) -> Ten
     fine, coarse = (f"b {fine} c", f"b {coarse} {folded}") if last else (f"b c {fine}", f"b {folded} {coarse}")
     pattern = f"{fine} -> {coarse}" if folding else f"{coarse} -> {fine}"
     y = (repeat if broadcast else rearrange)(x.movedim(1, -1) if last else x, pattern, **sizes).contiguous()
-    return y.movedim(-1, 1) if last else y
+    return channels_second(y) if last else y
 
 
 def _cell_means(x: Tensor, cell: Cell) -> Tensor:
@@ -117,7 +117,7 @@ def _cell_means(x: Tensor, cell: Cell) -> Tensor:
     for i, size in enumerate([cell.time, cell.space, cell.space][5 - x.ndim :]):
         cells = split_axis(cells, 2 * i + 2 - last, (-1, size))
         axes.append(2 * i + 3 - last)
-    return cells.mean(axes).movedim(-1, 1) if last else cells.mean(axes)
+    return channels_second(cells.mean(axes)) if last else cells.mean(axes)
 
 
 def _mean_to(x: Tensor, channels: int) -> Tensor:
@@ -143,4 +143,4 @@ def _repeat_to(x: Tensor, channels: int, tiled: bool) -> Tensor:
     u, axis = (x.movedim(1, -1), x.ndim - 1) if last else (x, 1)
     u = u.unsqueeze(axis + (not tiled))
     y = u.expand(*(copies if i == axis + (not tiled) else -1 for i in range(u.ndim))).flatten(axis, axis + 1)
-    return y.movedim(-1, 1) if last else y
+    return channels_second(y) if last else y

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
 from ..devices import distrusts_conv3d
-from ..tensors import at_least_fp32, from_frames, is_traced, join, to_channels_last, to_frames
+from ..tensors import at_least_fp32, channels_second, from_frames, is_traced, join, to_channels_last, to_frames
 from .padding import zero_padded
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer on the channels of each pixel."""
-    return F.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
+    return channels_second(F.linear(x.movedim(1, -1), weight, bias))
 
 
 def linear_workspace(dtype: torch.dtype, **_: Any) -> float:
