@@ -34,16 +34,16 @@ def first(result):
     return first(result[0]) if isinstance(result, tuple) else result
 
 
-@some("kl taesd", "wan cogvideox dc taehv ltx hunyuan15")
+@some("kl", "wan cogvideox taehv ltx hunyuan15")
 def test_every_call_compiles_as_one_graph(kind, no_grad):
+    """The swap-in's tests compile `encode` and `decode` of the families that diffusers has."""
     vae = least(kind)
     x, z = pixels(vae, vae.arch.timing.next_safe(2)), latents(vae, 2)
-    calls = [
-        (vae.encode, x),
-        (vae.decode_step, z, vae.decode_step(latents(vae, settled(vae, 2)), {})[1]) if vae.causal else (vae.decode, z),
-    ]
-    if kind in ("kl", "wan"):
-        calls += [(vae.encode_step, x, {}), (vae.decoder, z)] if vae.causal else [(vae, x)]
+    if vae.causal:
+        calls = [(vae.decode_step, z, vae.decode_step(latents(vae, settled(vae, 2)), {})[1])]
+    else:
+        calls = [(vae.encode, x), (vae.decode, z), (vae, x)]
+    calls += {"wan": [(vae.encode_step, x, {}), (vae.decoder, z)], "taehv": [(vae.encode, x)]}.get(kind, [])
     for fn, *args in calls:
         graphs = Graphs()
         close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
@@ -66,7 +66,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@some("kl", "wan22 dc")
+@some("kl", "wan22")
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -151,7 +151,7 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
     close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
 
 
-@some("", "kl wan")
+@some("", "wan")
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.

@@ -8,6 +8,7 @@ import vaezoo
 from benchmarks import contenders, memory, rows
 from tests.spies import Operations
 from tests.zoo import (
+    CAUSAL,
     WIDE,
     both_ways,
     call,
@@ -135,10 +136,11 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
     assert memory.counted(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
 
 
-@every_causal
-def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
+@pytest.mark.parametrize(("kind", "features"), [*((kind, "zen-3") for kind in CAUSAL), ("cogvideox", "zen-4")])
+def test_steps_and_streams_keep_to_a_budget(kind, features, processor, no_grad):
+    processor(features)
     vae = small(kind)
-    z = latents(vae, 6, batch=1, latent=(8, 24))
+    z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 24))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
     for run in (
         lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=kind.startswith("ltx"), max_memory=budget)[0]],

@@ -1,20 +1,22 @@
 """One of diffusers' models beside its swap-in."""
 
 import diffusers
-import pytest
 
 import vaezoo.diffusers as ours
-from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small
+from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small, some
 from vaezoo._registry import RECORDS
 
 CURRENT = not diffusers.__version__.startswith("0.3")
 """Older versions lack some arguments and config keys, and offload by groups only with an accelerator."""
 
 
-def kinds(*wanted):
+def kinds(*quick, slow=()):
     """Those that this version of diffusers has."""
-    found = [kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"])]
-    return pytest.mark.parametrize("kind", found)
+
+    def present(wanted):
+        return " ".join(kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"]))
+
+    return some(present(quick), present(slow))
 
 
 every_model, every_family = kinds(*IN_DIFFUSERS), kinds(*FAMILIES)

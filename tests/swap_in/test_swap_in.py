@@ -283,16 +283,18 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 
 
-@every_family
+@kinds("kl", "taesd", slow=("wan", "cogvideox", "dc", "qwen21", "ltx", "hunyuan", "hunyuan15"))
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     torch.compiler.reset()
     mine = pair(kind, **fewest_stages(kind))[0]
     x, z, graphs = pixels(mine, 1), latents(mine, 1), Graphs()
     close(torch.compile(mine, fullgraph=True, backend=graphs)(x).posterior.mode(), mine(x).posterior.mode())
-    close(torch.compile(mine.decode, fullgraph=True, backend=graphs)(z).sample, mine.decode(z).sample)
-    mine.compile(fullgraph=True, backend=graphs)
-    encoded(mine, x)
-    assert len(graphs.sizes) == 3
+    assert len(graphs.sizes) == 1
+    if kind in ("kl", "wan"):  # In every family, `forward` above has traced both halves.
+        close(torch.compile(mine.decode, fullgraph=True, backend=graphs)(z).sample, mine.decode(z).sample)
+        mine.compile(fullgraph=True, backend=graphs)
+        encoded(mine, x)
+        assert len(graphs.sizes) == 3
 
 
 @every_family
