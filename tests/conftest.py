@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["pytester", "tests.sampling"]
+
 settings.register_profile(
     "vaezoo", derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -42,16 +44,6 @@ def synth(reference):
 def no_grad():
     with torch.no_grad():
         yield
-
-
-def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 PROCESSORS = {

@@ -1,4 +1,4 @@
-"""What each process of test_distributed.py runs: `torchrun -m tests.ranks SCENARIO...`."""
+"""What each process of test_distributed.py runs: `torchrun -m tests.ranks "SCENARIO..." "KIND..."`."""
 
 import copy
 import datetime
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.zoo import CAUSAL, FAMILIES, close, gradients, latents, least, loss_of, pixels, same_gradients, small
+from tests.zoo import CAUSAL, close, gradients, latents, least, loss_of, pixels, same_gradients, small
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
@@ -33,7 +33,7 @@ def cases(kinds):
                 yield vae, [{"x": pixels(vae, frames[n], latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
 
 
-def compare(wrap, kinds=FAMILIES, backward=torch.Tensor.backward):
+def compare(wrap, kinds, backward=torch.Tensor.backward):
     """Two steps, since DDP notices an unused weight only in the second."""
     for vae, calls in cases(kinds):
         alone = copy.deepcopy(vae)
@@ -51,11 +51,11 @@ def compare(wrap, kinds=FAMILIES, backward=torch.Tensor.backward):
         same_gradients(zeros | found, zeros | expected)
 
 
-def ddp():
-    compare(DistributedDataParallel)
+def ddp(kinds):
+    compare(DistributedDataParallel, kinds)
 
 
-def fsdp():
+def fsdp(kinds):
     from torch.distributed.fsdp import fully_shard
 
     def by_block(vae):
@@ -65,20 +65,20 @@ def fsdp():
                 fully_shard(module, ignored_params=scalars)
         return fully_shard(vae, ignored_params=scalars)
 
-    compare(fully_shard, ["kl", "wan"])
-    compare(lambda vae: by_block(vae.set_checkpointing(True)))
+    compare(fully_shard, [kind for kind in kinds if kind in ("kl", "wan")])
+    compare(lambda vae: by_block(vae.set_checkpointing(True)), kinds)
 
 
-def accelerate():
+def accelerate(kinds):
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=not CUDA)
-    compare(accelerator.prepare, ["wan"], accelerator.backward)
+    compare(accelerator.prepare, kinds, accelerator.backward)
 
 
-def together():
+def together(kinds):
     """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
-    for kind in ("kl", "wan"):
+    for kind in kinds:
         vae = least(kind).to(DEVICE).train()
         # For clips the decoder alone, which is half the compiling, and still a first and a later chunk in Wan.
         name, make = ("latents", latents) if vae.causal else ("x", pixels)
@@ -98,10 +98,10 @@ def together():
 
 
 @torch.no_grad()
-def rows():
+def rows(kinds):
     """One picture over all ranks: uneven shares, shares thinner than a halo, and fewer rows than ranks."""
     group = dist.group.WORLD
-    for kind in [*FAMILIES, "wan22"]:
+    for kind in kinds:
         vae = small(kind).to(DEVICE)
         for height, options in [(5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (2, {})]:
             x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
@@ -120,8 +120,8 @@ if __name__ == "__main__":
         torch.cuda.set_device(DEVICE)
         torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("nccl" if CUDA else "gloo", timeout=datetime.timedelta(minutes=4))
-    for scenario in sys.argv[1:]:
-        globals()[scenario]()
+    for scenario in sys.argv[1].split():
+        globals()[scenario](sys.argv[2].split())
         dist.barrier()
         print(f"{scenario} passed", flush=True)
     dist.destroy_process_group()

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @every_model
 @pytest.mark.filterwarnings("ignore:With trained weights")
 @given(frames=st.integers(1, 20), height=st.integers(1, 21), width=st.integers(1, 21))
+@pytest.mark.sampled(quick=1, slow=0)
 def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
     vae = small(kind)
     height, width = (n + 4 * (kind == "ltx2") for n in (height, width))  # Reflection needs two latent pixels.
@@ -37,6 +38,7 @@ def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
 
 @every_family
 @pytest.mark.parametrize("recording", [False, True])
+@pytest.mark.sampled(quick=4, slow=3)
 def test_padding_repeats_the_edges(kind, recording):
     vae = small(kind)
     x = noise(1, vae.pixel_channels, *[14] * vae.causal, 7, 14)
@@ -128,6 +130,7 @@ def test_dc_attention_sums_in_float32(autocast):
 
 @every_family
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.sampled(quick=7, slow=6)
 def test_inputs_are_cast_to_the_model(kind, dtype):
     vae = small(kind)
     z = latents(vae)

@@ -145,7 +145,7 @@ def test_the_manual_builds_in_strict_mode(tmp_path):
     assert "max_memory" in (tmp_path / "api" / "index.html").read_text("utf-8")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_benchmark_runs(tmp_path):
     output = python(
         "-m",

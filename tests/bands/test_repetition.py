@@ -8,6 +8,7 @@ from vaezoo._bands import schedule
 
 @some("kl", "wan cogvideox dc hunyuan15")
 @both_ways
+@pytest.mark.sampled(quick=1, slow=1)
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []
     compute = schedule.Schedule._compute

@@ -35,6 +35,7 @@ def first(result):
 
 
 @some("kl", "wan cogvideox taehv ltx hunyuan15")
+@pytest.mark.sampled(quick=1, slow=1)
 def test_every_call_compiles_as_one_graph(kind, no_grad):
     """The swap-in's tests compile `encode` and `decode` of the families that diffusers has."""
     vae = least(kind)
@@ -53,6 +54,7 @@ def test_every_call_compiles_as_one_graph(kind, no_grad):
 @pytest.mark.parametrize(
     ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.slow)]
 )
+@pytest.mark.sampled(quick=1, slow=0)
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
@@ -66,7 +68,8 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@some("kl", "wan22")
+@some("kl", "wan22 dc")
+@pytest.mark.sampled(quick=1, slow=0)
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -78,6 +81,7 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
 
 
 @some("", "qwen21 hunyuan ltx hunyuan15")
+@pytest.mark.sampled(quick=0, slow=1)
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
@@ -101,6 +105,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
 
 
 @some("kl dc", "wan wan22 cogvideox qwen21 taesd taehv ltx hunyuan hunyuan15")
+@pytest.mark.sampled(quick=1, slow=1)
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime
 
@@ -123,7 +128,7 @@ def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     close(twin.decode(z), before + 1)
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     vae = vaezoo.create("dc-ae-f32c32-sana-1.0", device="meta", dtype=torch.bfloat16)
     vae.encode = torch.compile(vae.encode, fullgraph=True, backend="eager")
@@ -136,6 +141,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
 
 
 @some("kl", "ltx")
+@pytest.mark.sampled(quick=1, slow=0)
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -151,7 +157,8 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
     close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
 
 
-@some("", "wan")
+@pytest.mark.extra
+@pytest.mark.parametrize("kind", ["kl", "wan"])
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, options={"cpp.simdlen": 1})  # Scalar code compiles sooner.
@@ -164,6 +171,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kl", "wan"])
+@pytest.mark.sampled(quick=0, slow=1)
 def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
     processor("zen-3")
     plain = small(kind, **WIDE[kind])
@@ -204,6 +212,7 @@ def free_axes(x):
 
 
 @some("kl", "wan cogvideox dc taehv")
+@pytest.mark.sampled(quick=1, slow=0)
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
     vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
@@ -214,6 +223,7 @@ def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
 
 
 @some("wan22", "cogvideox")
+@pytest.mark.sampled(quick=1, slow=0)
 def test_the_streaming_step_exports(kind, no_grad):
     vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
@@ -224,6 +234,7 @@ def test_the_streaming_step_exports(kind, no_grad):
 
 
 @some("kl", "dc")
+@pytest.mark.sampled(quick=1, slow=0)
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

@@ -3,16 +3,25 @@
 import pytest
 
 from tests.processes import python
+from tests.zoo import FAMILIES
+
+OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
 
 
 @pytest.mark.parametrize(
-    ("scenarios", "processes"),
+    ("scenarios", "kinds", "processes"),
     [
-        ("ddp", 2),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("accelerate fsdp together", 2), ("rows", 3)]),
+        ("ddp accelerate", "wan", 2),
+        pytest.param("ddp fsdp together rows", "kl", 2, marks=pytest.mark.slow),
+        pytest.param("fsdp together", "wan", 2, marks=pytest.mark.extra),
+        pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.extra),
+        *(
+            pytest.param(*case, marks=pytest.mark.extra)
+            for case in [("ddp", OTHERS, 2), ("fsdp", OTHERS, 2), ("rows", OTHERS, 3)]
+        ),
     ],
 )
-def test_ranks_agree_with_one_process(scenarios, processes):
-    output = python("-m", "tests.ranks", *scenarios.split(), processes=processes).stdout
+def test_ranks_agree_with_one_process(scenarios, kinds, processes):
+    output = python("-m", "tests.ranks", scenarios, kinds, processes=processes).stdout
     for scenario in scenarios.split():
         assert output.count(f"{scenario} passed") == processes

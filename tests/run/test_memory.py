@@ -39,6 +39,7 @@ FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
 @every_model
 @both_ways
+@pytest.mark.sampled(quick=2, slow=2)
 def test_every_budget_gives_the_plain_values(kind, direction):
     vae = small(kind)
     x = input_for(vae, direction, latent=(7, 5))
@@ -64,6 +65,7 @@ def test_every_budget_gives_the_plain_values(kind, direction):
     ids=str,
 )
 @both_ways
+@pytest.mark.sampled(quick=2, slow=2)
 def test_the_estimate_bounds_the_measured_peak_closely(
     kind, wide, dtype, latent, direction, processor, threads, no_grad
 ):
@@ -91,6 +93,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
     ],
     ids=str,
 )
+@pytest.mark.sampled(quick=0, slow=1)
 def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
     kind, features, count, dtype, processor, threads, no_grad
 ):
@@ -116,6 +119,7 @@ def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(laten
 
 @every_causal
 @both_ways
+@pytest.mark.sampled(quick=1, slow=2)
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
     lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (7, 41)
@@ -137,6 +141,7 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 
 
 @pytest.mark.parametrize(("kind", "features"), [*((kind, "zen-3") for kind in CAUSAL), ("cogvideox", "zen-4")])
+@pytest.mark.sampled(quick=1, slow=0)
 def test_steps_and_streams_keep_to_a_budget(kind, features, processor, no_grad):
     processor(features)
     vae = small(kind)
@@ -154,6 +159,7 @@ def test_steps_and_streams_keep_to_a_budget(kind, features, processor, no_grad):
 
 
 @both_ways
+@pytest.mark.sampled(quick=0, slow=1)
 def test_windows_keep_to_a_budget(direction, no_grad):
     vae = small("hunyuan")
     x = input_for(vae, direction, 9, batch=1, latent=(12, 12))
@@ -182,6 +188,7 @@ def test_gradients_survive_a_budget(kind):
         *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
     ],
 )
+@pytest.mark.sampled(quick=2, slow=2)
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, no_grad):
     vae, axes = small(kind), {"width": [-1], "height": [-2], "both": [-2, -1]}[wrap]
     x, z, f = pixels(vae), latents(vae), vae.spatial_factor
@@ -222,6 +229,7 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(quick=0, slow=2)
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
     with torch.set_grad_enabled(recording), Operations() as seen:
@@ -238,6 +246,7 @@ def test_attention_never_builds_all_its_scores():
 
 
 @every_family
+@pytest.mark.sampled(quick=1, slow=1)
 def test_a_pass_that_would_not_fit_in_free_memory_goes_lean_by_itself(kind, monkeypatch, no_grad):
     vae = small(kind)
     z = latents(vae, latent=(24, 24))
