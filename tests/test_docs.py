@@ -146,18 +146,11 @@ def test_the_manual_builds_in_strict_mode(tmp_path):
 
 
 @pytest.mark.extra
-def test_the_benchmark_runs(tmp_path):
-    output = python(
-        "-m",
-        "benchmarks",
-        "--quick",
-        "--rows=quick/qwen-image-vae/encode",
-        "--repeats=1",
-        "--dtype=float32",
-        "--json",
-        tmp_path / "a.json",
-    ).stdout
-    (row,) = json.loads((tmp_path / "a.json").read_text())["rows"].values()
+def test_the_benchmark_runs_and_adds_to_its_file(tmp_path):
+    benchmark = ["-m", "benchmarks", "--quick", "--repeats=1", "--dtype=float32", "--json", tmp_path / "a.json"]
+    for task in ("encode", "decode"):
+        output = python(*benchmark, f"--rows=quick/qwen-image-vae/{task}").stdout
+    row, _ = json.loads((tmp_path / "a.json").read_text())["rows"].values()
     assert row["contenders"].keys() == {"vaezoo", "diffusers", "prepacked"}
     assert row["flops_per_second"] > 0
     assert "| qwen-image-vae | encode | 128×128 |" in output
