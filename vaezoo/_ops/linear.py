@@ -53,8 +53,8 @@ def linear_of_vectors(layer: nn.Module, x: Tensor) -> Tensor:
     x = x.to(weights.compute_dtype(layer, x.dtype, x.device))
     if not is_readable(layer, x, nn.Linear):
         return layer(x)
-    weight, bias = (v if v is None else v.to(x.dtype) for v in weights.read(layer, x, "weight", "bias"))
-    return nn.functional.linear(x, weight, bias)
+    weight, bias = weights.read(layer, x, "weight", "bias")
+    return nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 def is_readable(layer: nn.Module, x: FeatureMap, *kinds: type) -> bool:
