@@ -77,24 +77,30 @@ def accelerate(kinds):
 
 
 def together(kinds):
-    """Checkpointing, compiling, DDP and bfloat16 autocast, against autocast alone in one process."""
+    """Checkpointing, compiling, DDP and bfloat16 autocast, against the same without DDP in one process.
+
+    Two ways of rounding to bfloat16 put these gradients a twentieth apart, so only the output is compared with that of
+    the uncompiled model. test_compiling.py compares the gradients in float32.
+    """
     for kind in kinds:
-        vae = least(kind).to(DEVICE).train()
+        plain = least(kind).to(DEVICE).train()
+        vae = copy.deepcopy(plain).set_checkpointing(True).compile(fullgraph=True, backend="aot_eager")
         # For clips the decoder alone, which is half the compiling, and still a first and a later chunk in Wan.
         name, make = ("latents", latents) if vae.causal else ("x", pixels)
-        alone, calls = copy.deepcopy(vae), [{name: make(vae, 2, batch=1, seed=n).to(DEVICE)} for n in range(2)]
+        calls = [{name: make(vae, 2, batch=1, seed=n).to(DEVICE)} for n in range(2)]
         for call in calls:
             with torch.autocast(DEVICE.type, torch.bfloat16):
-                loss = loss_of(*alone(**call)) / 2
-            loss.backward()
-        model = DistributedDataParallel(vae.set_checkpointing(True).compile(fullgraph=True, backend="aot_eager"))
+                result = vae(**call)
+                close(result[0].float(), plain(**call)[0].float(), 0.05)
+            (loss_of(*result) / 2).backward()
+        expected, model = gradients(vae), DistributedDataParallel(vae)
         for _ in range(2):
             model.zero_grad()
             with torch.autocast(DEVICE.type, torch.bfloat16):
                 recon, posterior = model(**calls[dist.get_rank()])
             assert recon.dtype == torch.bfloat16
             loss_of(recon, posterior).backward()
-        same_gradients(gradients(vae), gradients(alone), 0.05)  # bfloat16 has 8 bits.
+        same_gradients(gradients(vae), expected)
 
 
 @torch.no_grad()
