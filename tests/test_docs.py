@@ -106,6 +106,7 @@ def test_a_recipe_runs_from_top_to_bottom(page, stand_ins, monkeypatch):
 
 
 @pages_with("python")
+@pytest.mark.slow
 def test_python_blocks_run(page, workplace):
     exec(compile("\n".join(block for _, block in blocks(page, "python")), page.name, "exec"), {"__name__": "docs"})
 

@@ -234,6 +234,7 @@ def test_two_ranks_write_the_files_of_one_process(folder, encode):
     assert one == two
 
 
+@pytest.mark.slow
 def test_a_killed_run_and_two_runs_at_once_do_no_harm(folder, encode):
     fill(folder, 60)
     out = folder.parent / "out"

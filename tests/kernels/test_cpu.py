@@ -134,7 +134,7 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
 
 @every_one_in_diffusers
 @pytest.mark.parametrize("features", ["zen-3", "zen-4", "graviton-3"])
-@pytest.mark.sampled(quick=3, slow=3)
+@pytest.mark.sampled(quick=0, slow=6)
 def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
     processor(features)
     vae = small(kind, **WIDE[kind])
@@ -212,6 +212,7 @@ def test_group_norm_is_exact_far_from_zero(recording):
 
 
 @every_one_in_diffusers
+@pytest.mark.slow
 def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     vae = small(kind, **WIDE[kind])
     z = latents(vae, 1, batch=1, latent=(16, 16))

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("row", rows.TRAFFIC, ids=lambda row: row.key)
-@pytest.mark.sampled(quick=3, slow=9)
+@pytest.mark.sampled(quick=0, slow=12)
 def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
     found = dict(traffic.of_row(row))
     assert found["triton"].other_bytes <= row.target * 1e9

@@ -169,6 +169,7 @@ def norm_call(name, values, shape, activation):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_norms_have_the_formulas_gradients_and_save_only_their_inputs(name, shape, activation, dtype):
     values = Values(dtype)
     inputs, run = norm_call(name, values, shape, activation)
@@ -223,7 +224,7 @@ def test_whole_models_give_the_formulas_values(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
-@pytest.mark.sampled(quick=1, slow=0)
+@pytest.mark.sampled(quick=0, slow=1)
 def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 2, batch=1, latent=(6, 8))
@@ -236,7 +237,7 @@ def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", ["wan", "cogvideox"])
-@pytest.mark.sampled(quick=1, slow=0)
+@pytest.mark.sampled(quick=0, slow=1)
 def test_a_cache_moves_between_backends(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 5, batch=1, latent=(2, 3))
@@ -248,6 +249,7 @@ def test_a_cache_moves_between_backends(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan", "cogvideox", "dc"])
+@pytest.mark.slow
 def test_checkpointed_training_gives_the_formulas_gradients(kind):
     vae = least(kind).to(DEVICE).set_checkpointing(True)
     z, found = latents(vae, 2, batch=1, latent=(2, 3)), []

@@ -108,7 +108,7 @@ ONE_OF_EACH_SORT = ("layerwise casting", "sequential offload", "lora", "reflect"
     ("kind", "change"),
     [(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)],
 )
-@pytest.mark.sampled(quick=1, slow=2)
+@pytest.mark.sampled(quick=0, slow=3)
 def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     vae, called = small(kind), small(kind)
     z = latents(vae, None, latent=(6, 5))
@@ -135,6 +135,7 @@ def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
 
 
 @pytest.mark.parametrize("change", ["sequential offload", "block offload", "lora", "reflect"])
+@pytest.mark.slow
 def test_those_changes_keep_the_fused_kernels(change):
     vae = small("wan", dim_mult=(1, 1), temperal_downsample=(True,))
     z = latents(vae, 2, batch=1, latent=(2, 3))
@@ -145,6 +146,7 @@ def test_those_changes_keep_the_fused_kernels(change):
 
 
 @every_family
+@pytest.mark.slow
 def test_autocast_keeps_the_route_and_the_saved_arithmetic(kind):
     vae = small(kind)
     z = latents(vae, None)

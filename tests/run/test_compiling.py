@@ -120,6 +120,7 @@ def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
         close(torch.from_numpy(result), first(getattr(vae, name)(other)), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     vae = least("kl").compile(backend="eager")
     z = latents(vae)
@@ -187,6 +188,7 @@ def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor,
 
 
 @pytest.mark.skipif(not IS_X86, reason="Winograd's kernel is for x86")
+@pytest.mark.slow
 def test_a_compiled_training_step_keeps_winograd():
     plain = small("kl", block_out_channels=(64, 64), mid_block_add_attention=False)
     vae, z = copy.deepcopy(plain), latents(plain, batch=1, latent=(16, 16))

@@ -41,6 +41,7 @@ def test_the_plan_is_what_runs(backend, recording, options, route, reason):
 
 
 @every_model
+@pytest.mark.slow
 def test_the_torch_backend_gives_the_same_values_within_its_estimate(kind, no_grad):
     vae = small(kind)
     z = latents(vae, latent=(12, 16))

@@ -38,7 +38,7 @@ def test_a_decoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recordi
 
 @freely_cut
 @given(sizes=st.lists(st.integers(0, 9), min_size=1, max_size=4), recording=st.booleans())
-@pytest.mark.sampled(quick=1, slow=1)
+@pytest.mark.sampled(quick=0, slow=2)
 def test_an_encoding_equals_the_whole_clip_however_it_is_cut_and_the_end_is_padded(kind, sizes, recording):
     vae = small(kind)
     sizes = [1, *sizes][::-1] if recording else [1, *sizes]
@@ -136,6 +136,7 @@ def test_a_stream_keeps_the_mode_in_which_it_was_made(mode, options):
 
 
 @given(first=st.integers(2, 5), later=st.lists(st.sampled_from([2, 4]), max_size=2))
+@pytest.mark.slow
 def test_a_cogvideox_stream_equals_its_schedule(first, later):
     vae, sizes = small("cogvideox"), [first, *later]
     z = latents(vae, sum(sizes), latent=(2, 3))

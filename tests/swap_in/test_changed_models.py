@@ -122,6 +122,7 @@ def test_random_changes_give_diffusers_values_or_one_of_our_errors(kind, seed, n
 
 
 @every_model
+@pytest.mark.slow
 def test_swap_takes_a_bare_model_of_either_library(kind, no_grad):
     theirs, native = stock(kind), small(kind)
     x, z = pixels(native), latents(native)
@@ -136,7 +137,7 @@ def test_swap_takes_a_bare_model_of_either_library(kind, no_grad):
 
 @every_family
 @pytest.mark.parametrize("how", ["model", "sequential", "casting"])
-@pytest.mark.sampled(quick=5, slow=5)
+@pytest.mark.sampled(quick=0, slow=10)
 def test_swap_works_after_offloading_or_casting(kind, how, no_grad):
     theirs, z = stock(kind), latents(small(kind))
     if how == "model":

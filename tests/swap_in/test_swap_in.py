@@ -119,7 +119,7 @@ def test_the_tiny_model_rounds_its_latents_and_still_trains_its_encoder():
 
 @kinds("hunyuan", "ltx", "ltx2")
 @pytest.mark.parametrize("tiles", [False, True])
-@pytest.mark.sampled(quick=1, slow=0)
+@pytest.mark.sampled(quick=0, slow=1)
 def test_windows_in_time_give_diffusers_values(kind, tiles, no_grad):
     # In float32, a last tile of a few pixels magnifies the rounding of both libraries in its group norms.
     mine, theirs = (vae.double() for vae in pair(kind))
@@ -278,6 +278,7 @@ def test_forward_carries_the_posterior_through_wrappers(kind):
 
 
 @every_model
+@pytest.mark.slow
 def test_checkpointing_works_over_any_number_of_frames(kind):
     mine, theirs = (vae.train() for vae in pair(kind))
     mine.enable_gradient_checkpointing()
@@ -304,6 +305,7 @@ def test_every_call_compiles_as_one_graph(kind, no_grad):
 
 
 @every_family
+@pytest.mark.slow
 def test_one_switch_bounds_the_memory(kind, no_grad):
     mine, theirs = pair(kind)
     z = latents(mine)
@@ -316,7 +318,7 @@ def test_one_switch_bounds_the_memory(kind, no_grad):
 
 @kinds("kl", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "ltx", "hunyuan", "hunyuan15")
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
-@pytest.mark.sampled(quick=17, slow=15)
+@pytest.mark.sampled(quick=0, slow=32)
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
     cpu = torch.device("cpu")
