@@ -179,7 +179,7 @@ def test_clips_are_cut_as_asked(options, cuts, padded, vae, folders):
     assert [(item["start"], item["frames"]) for item in found] == cuts
     for item, (start, frames) in zip(found, cuts):
         close(item["latents"], mean(vae, clip[:, start : start + frames]))
-    assert ("1 clips were padded" in str(report)) == padded
+    assert ("1 padded with copies" in str(report)) == padded
     assert encode(vae, source, out, **options).skipped
     vaezoo.LatentDataset(out).paths[-1].unlink()
     assert encode(vae, source, out, **options).written
@@ -191,7 +191,7 @@ def test_enlarging_and_replacing_are_said(folders, capsys):
     for resolution in (64, 128):
         assert vaezoo_command("encode", "demo-vae", source, out, "--resolution", resolution) == 0
     said = capsys.readouterr().out
-    assert said.count("were enlarged") == 2 and said.count("were replaced") == 1
+    assert said.count("1 enlarged") == 2 and said.count("were replaced") == 1
 
 
 @pytest.mark.parametrize(

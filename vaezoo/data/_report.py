@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _NOTES = {
-    "padded": "clips were padded with copies of their last frame. --trim cuts them instead",
-    "enlarged": "were smaller than their bucket, and were enlarged",
+    "padded": "padded with copies of the last frame. --trim cuts clips instead",
+    "enlarged": "enlarged to fill a bucket",
     "replaced": "had latents of another model or other settings, which were replaced",
-    "recaptioned": "had their caption updated, without encoding",
+    "recaptioned": "had the caption updated, without encoding",
 }
 
 
