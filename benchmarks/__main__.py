@@ -64,7 +64,7 @@ def main() -> None:
                 flush=True,
             )
             gc.collect()
-    print("\n".join(report.tables(json.loads(args.json.read_text())).values()))
+    print("\n".join(report.tables(results).values()))
 
 
 main()

@@ -95,7 +95,9 @@ def _label(row: Result) -> list[str]:
 def _in_order(results: Result) -> list[Result]:
     """By model, in whatever order they were run."""
     rows = [row | {"limit": results["limit_flops"][row["dtype"]]} for row in results["rows"].values()]
-    return sorted(rows, key=lambda row: (row["dtype"] != "float32", row["model"], row["size"], row["task"] != "encode"))
+    return sorted(
+        rows, key=lambda row: (row["dtype"] != "float32", row["model"], list(row["size"]), row["task"] != "encode")
+    )
 
 
 def tables(results: Result) -> dict[str, str]:
