@@ -111,10 +111,22 @@ every_one_in_diffusers = pytest.mark.parametrize("kind", [kind for kind in FAMIL
 every_causal = pytest.mark.parametrize("kind", CAUSAL)
 
 
-def some(quick, slow=()):
-    """For laws that take seconds: `quick` in every run, and `slow` with --slow."""
-    marked = [pytest.param(kind, marks=pytest.mark.slow) for kind in slow.split()] if slow else []
-    return pytest.mark.parametrize("kind", [*quick.split(), *marked])
+def some(quick="", slow="", extra=""):
+    """Names the models of a law: `quick` in every run, `slow` with --slow, and `extra` with --every-case."""
+    groups = ((quick, ()), (slow, pytest.mark.slow), (extra, pytest.mark.extra))
+    cases = [pytest.param(kind, marks=mark) for kinds, mark in groups for kind in kinds.split()]
+    return pytest.mark.parametrize("kind", cases)
+
+
+def calls_of(models, quick, slow):
+    """Parametrises by `kind` and the `name` of a call. Cases are named like "kl.encode", and the unnamed are extra."""
+    marks = dict.fromkeys(quick.split(), ()) | dict.fromkeys(slow.split(), pytest.mark.slow)
+    cases = [
+        pytest.param(kind, name, marks=marks.get(f"{kind}.{name}", pytest.mark.extra))
+        for kind, names in models.items()
+        for name in names
+    ]
+    return pytest.mark.parametrize(("kind", "name"), cases)
 
 
 def small(kind, **overrides):

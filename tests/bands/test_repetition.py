@@ -6,9 +6,8 @@ from tests.zoo import WIDE, both_ways, input_for, small, smallest, some
 from vaezoo._bands import schedule
 
 
-@some("kl", "wan cogvideox dc hunyuan15")
+@some("kl", slow="cogvideox", extra="wan dc hunyuan15")
 @both_ways
-@pytest.mark.sampled(quick=1, slow=1)
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []
     compute = schedule.Schedule._compute

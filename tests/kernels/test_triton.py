@@ -207,8 +207,7 @@ def both_backends(run):
     return results
 
 
-@some("kl wan22 dc taesd", "cogvideox dc-bn qwen21 taehv ltx ltx-strided hunyuan hunyuan15")
-@pytest.mark.sampled(quick=1, slow=2)
+@some("dc", slow="ltx-strided hunyuan15", extra="kl wan22 taesd cogvideox dc-bn qwen21 taehv ltx hunyuan")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
     batch = 1 if vae.causal and kind != "wan22" else 2  # The interpreter runs each program in Python.

@@ -86,7 +86,6 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     assert peaks[1] < peaks[0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
 @pytest.mark.sampled(quick=0, slow=1)
 def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):

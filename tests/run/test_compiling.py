@@ -9,7 +9,10 @@ from torch.export import Dim
 import vaezoo
 from tests.spies import Graphs
 from tests.zoo import (
+    CAUSAL,
+    FAMILIES,
     WIDE,
+    calls_of,
     close,
     gradients,
     latents,
@@ -34,27 +37,29 @@ def first(result):
     return first(result[0]) if isinstance(result, tuple) else result
 
 
-@some("kl", "wan cogvideox taehv ltx hunyuan15")
-@pytest.mark.sampled(quick=1, slow=1)
-def test_every_call_compiles_as_one_graph(kind, no_grad):
-    """The swap-in's tests compile `encode` and `decode` of the families that diffusers has."""
-    vae = least(kind)
-    x, z = pixels(vae, vae.arch.timing.next_safe(2)), latents(vae, 2)
-    if vae.causal:
-        calls = [(vae.decode_step, z, vae.decode_step(latents(vae, settled(vae, 2)), {})[1])]
-    else:
-        calls = [(vae.encode, x), (vae.decode, z), (vae, x)]
-    calls += {"wan": [(vae.encode_step, x, {}), (vae.decoder, z)], "taehv": [(vae.encode, x)]}.get(kind, [])
-    for fn, *args in calls:
-        graphs = Graphs()
-        close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
-        assert len(graphs.sizes) == 1
+WHOLE, STEPS = ["encode", "decode", "forward", "encoder", "decoder"], ["encode_step", "decode_step"]
+
+
+@calls_of(
+    {kind: WHOLE + STEPS * (kind in CAUSAL) for kind in FAMILIES},
+    quick="kl.forward",
+    slow="kl.encode kl.decode taehv.decode_step",
+)
+def test_every_call_compiles_as_one_graph(kind, name, no_grad):
+    vae, graphs = least(kind), Graphs()
+    # TAEHV's bare encoder takes whole groups of four frames.
+    frames = 4 if (kind, name) == ("taehv", "encoder") else vae.arch.timing.next_safe(2)
+    args = [latents(vae, 2) if name.startswith("decode") else pixels(vae, frames)]
+    if name in STEPS:
+        args.append(vae.decode_step(latents(vae, settled(vae, 2)), {})[1] if name == "decode_step" else {})
+    fn = vae if name == "forward" else getattr(vae, name)
+    close(first(torch.compile(fn, fullgraph=True, backend=graphs)(*args)), first(fn(*args)))
+    assert len(graphs.sizes) == 1
 
 
 @pytest.mark.parametrize(
-    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.slow)]
+    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.extra)]
 )
-@pytest.mark.sampled(quick=1, slow=0)
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
@@ -68,8 +73,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@some("kl", "wan22 dc")
-@pytest.mark.sampled(quick=1, slow=0)
+@some("kl", extra="wan22 dc")
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -80,8 +84,7 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
-@some("", "qwen21 hunyuan ltx hunyuan15")
-@pytest.mark.sampled(quick=0, slow=1)
+@some(slow="qwen21", extra="hunyuan ltx hunyuan15")
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
@@ -104,8 +107,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
         torch.compile(vae.decode, fullgraph=True, backend="eager")(z, max_memory=budget)
 
 
-@some("kl dc", "wan wan22 cogvideox qwen21 taesd taehv ltx hunyuan hunyuan15")
-@pytest.mark.sampled(quick=1, slow=1)
+@some("kl", slow="cogvideox", extra="dc wan wan22 qwen21 taesd taehv ltx hunyuan hunyuan15")
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime
 
@@ -141,8 +143,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     )
 
 
-@some("kl", "ltx")
-@pytest.mark.sampled(quick=1, slow=0)
+@some("kl", extra="ltx")
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -170,9 +171,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
     same_gradients(gradients(vae), gradients(plain))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["kl", "wan"])
-@pytest.mark.sampled(quick=0, slow=1)
+@some(slow="wan", extra="kl")
 def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
     processor("zen-3")
     plain = small(kind, **WIDE[kind])
@@ -213,8 +212,7 @@ def free_axes(x):
     return {0: Dim.DYNAMIC, x.ndim - 2: Dim.DYNAMIC, x.ndim - 1: Dim.DYNAMIC}
 
 
-@some("kl", "wan cogvideox dc taehv")
-@pytest.mark.sampled(quick=1, slow=0)
+@some("kl", extra="wan cogvideox dc taehv")
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
     vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
@@ -224,8 +222,7 @@ def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
         close(first(exported(other)), first(half(other)))
 
 
-@some("wan22", "cogvideox")
-@pytest.mark.sampled(quick=1, slow=0)
+@some("wan22", extra="cogvideox")
 def test_the_streaming_step_exports(kind, no_grad):
     vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
@@ -235,8 +232,7 @@ def test_the_streaming_step_exports(kind, no_grad):
     torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
 
 
-@some("kl", "dc")
-@pytest.mark.sampled(quick=1, slow=0)
+@some("kl", extra="dc")
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

@@ -8,7 +8,6 @@ import vaezoo
 from benchmarks import contenders, memory, rows
 from tests.spies import Operations
 from tests.zoo import (
-    CAUSAL,
     WIDE,
     both_ways,
     call,
@@ -82,7 +81,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
         assert measured <= estimate <= min(1.3 * measured, budget or estimate), (budget, estimate / measured)
 
 
-@some("kl dc", "wan cogvideox")
+@some("kl dc wan cogvideox")
 @pytest.mark.parametrize(
     ("features", "count", "dtype"),
     [
@@ -140,10 +139,9 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
     assert memory.counted(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
 
 
-@pytest.mark.parametrize(("kind", "features"), [*((kind, "zen-3") for kind in CAUSAL), ("cogvideox", "zen-4")])
+@every_causal
 @pytest.mark.sampled(quick=1, slow=0)
-def test_steps_and_streams_keep_to_a_budget(kind, features, processor, no_grad):
-    processor(features)
+def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     vae = small(kind)
     z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 24))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
@@ -228,7 +226,6 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
         ("cogvideox-5b-vae", "decode", (1, 16, 3, 135, 240), False),
     ],
 )
-@pytest.mark.slow
 @pytest.mark.sampled(quick=0, slow=2)
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")

@@ -1,22 +1,23 @@
 """One of diffusers' models beside its swap-in."""
 
 import diffusers
+import pytest
 
 import vaezoo.diffusers as ours
-from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small, some
+from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small
 from vaezoo._registry import RECORDS
 
 CURRENT = not diffusers.__version__.startswith("0.3")
 """Older versions lack some arguments and config keys, and offload by groups only with an accelerator."""
 
 
-def kinds(*quick, slow=()):
+def present(*wanted):
     """Those that this version of diffusers has."""
+    return [kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"])]
 
-    def present(wanted):
-        return " ".join(kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"]))
 
-    return some(present(quick), present(slow))
+def kinds(*wanted):
+    return pytest.mark.parametrize("kind", present(*wanted))
 
 
 every_model, every_family = kinds(*IN_DIFFUSERS), kinds(*FAMILIES)

@@ -18,8 +18,10 @@ from torch.utils import _pytree
 import vaezoo
 import vaezoo.diffusers as ours
 from tests.spies import Graphs
-from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, timestep_for
+from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, present, timestep_for
 from tests.zoo import (
+    FAMILIES,
+    calls_of,
     close,
     fewest_stages,
     gradients,
@@ -289,19 +291,23 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 
 
-@kinds("kl", "taesd", slow=("wan", "cogvideox", "dc", "qwen21", "ltx", "hunyuan", "hunyuan15"))
-@pytest.mark.sampled(quick=1, slow=1)
-def test_every_call_compiles_as_one_graph(kind, no_grad):
+@calls_of(
+    dict.fromkeys(present(*FAMILIES), ("forward", "decode", "encode")), quick="taesd.forward", slow="qwen21.forward"
+)
+def test_every_call_compiles_as_one_graph(kind, name, no_grad):
+    """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""
     torch.compiler.reset()
-    mine = pair(kind, **fewest_stages(kind))[0]
-    x, z, graphs = pixels(mine, 1), latents(mine, 1), Graphs()
-    close(torch.compile(mine, fullgraph=True, backend=graphs)(x).posterior.mode(), mine(x).posterior.mode())
+    mine, graphs = pair(kind, **fewest_stages(kind))[0], Graphs()
+    x, z, options = pixels(mine, 1), latents(mine, 1), {"fullgraph": True, "backend": graphs}
+    if name == "forward":
+        close(torch.compile(mine, **options)(x).posterior.mode(), mine(x).posterior.mode())
+    elif name == "decode":
+        close(torch.compile(mine.decode, **options)(z, *timestep_for(mine, z)).sample, decoded(mine, z))
+    else:
+        expected = encoded(mine, x)
+        mine.compile(**options)
+        close(encoded(mine, x), expected)
     assert len(graphs.sizes) == 1
-    if kind in ("kl", "wan"):  # In every family, `forward` above has traced both halves.
-        close(torch.compile(mine.decode, fullgraph=True, backend=graphs)(z).sample, mine.decode(z).sample)
-        mine.compile(fullgraph=True, backend=graphs)
-        encoded(mine, x)
-        assert len(graphs.sizes) == 3
 
 
 @every_family
