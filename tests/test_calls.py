@@ -19,7 +19,6 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @every_model
 @pytest.mark.filterwarnings("ignore:With trained weights")
 @given(frames=st.integers(1, 20), height=st.integers(1, 21), width=st.integers(1, 21))
-@pytest.mark.sampled(quick=1, slow=0)
 def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
     vae = small(kind)
     height, width = (n + 4 * (kind == "ltx2") for n in (height, width))  # Reflection needs two latent pixels.
@@ -38,7 +37,6 @@ def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
 
 @every_family
 @pytest.mark.parametrize("recording", [False, True])
-@pytest.mark.sampled(quick=4, slow=3)
 def test_padding_repeats_the_edges(kind, recording):
     vae = small(kind)
     x = noise(1, vae.pixel_channels, *[14] * vae.causal, 7, 14)
@@ -125,12 +123,11 @@ def test_dc_attention_sums_in_float32(autocast):
     expected = attention(x) - x
     with torch.autocast("cpu", torch.float16, enabled=autocast):
         y = attention(x) if autocast else attention.half()(x.half())
-    close(y.float() - x, expected, 0.25)  # float16 steps by 0.25 at 500.
+    assert (y.float() - x - expected).abs().max() <= 0.25  # float16 steps by 0.25 at 500.
 
 
 @every_family
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-@pytest.mark.sampled(quick=7, slow=6)
 def test_inputs_are_cast_to_the_model(kind, dtype):
     vae = small(kind)
     z = latents(vae)

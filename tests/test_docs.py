@@ -146,7 +146,7 @@ def test_the_manual_builds_in_strict_mode(tmp_path):
     assert "max_memory" in (tmp_path / "api" / "index.html").read_text("utf-8")
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_benchmark_runs_and_adds_to_its_file(tmp_path):
     benchmark = ["-m", "benchmarks", "--quick", "--repeats=1", "--dtype=float32", "--json", tmp_path / "a.json"]
     for task in ("encode", "decode"):

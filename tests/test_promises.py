@@ -104,7 +104,6 @@ def test_latents_of_version_2_open_from_a_folder_an_index_and_a_shard(tmp_path):
         ("run-v2", ["-m", "vaezoo", "finetune"], ["--ema=0.5", "--decoder-only"]),
     ],
 )
-@pytest.mark.sampled(quick=1, slow=2)
 def test_a_stored_training_run_resumes(name, launcher, options, tmp_path):
     shutil.copytree(FIXTURES / name, tmp_path / "run")
     settings = ["--steps=2", "--size=8", "--frames=5", "--batch-size=1", *options]

@@ -105,28 +105,21 @@ CAUSAL = ["wan", "wan22", "cogvideox", "taehv", "ltx", "ltx-strided", "ltx2", "h
 """Those that stream with a cache."""
 IN_DIFFUSERS = [kind for kind in SMALL if kind != "taehv"]
 
-every_model = pytest.mark.parametrize("kind", SMALL)
-every_family = pytest.mark.parametrize("kind", FAMILIES)
-every_one_in_diffusers = pytest.mark.parametrize("kind", [kind for kind in FAMILIES if kind in IN_DIFFUSERS])
-every_causal = pytest.mark.parametrize("kind", CAUSAL)
+
+def case(kind, *values):
+    """One case of a law, whose first parameter is the model. The quick tests take each law on `kl` and `wan`."""
+    return pytest.param(kind, *values, marks=() if kind in ("kl", "wan") else pytest.mark.slow)
 
 
-def some(quick="", slow="", extra=""):
-    """Names the models of a law: `quick` in every run, `slow` with --slow, and `extra` with --every-case."""
-    groups = ((quick, ()), (slow, pytest.mark.slow), (extra, pytest.mark.extra))
-    cases = [pytest.param(kind, marks=mark) for kinds, mark in groups for kind in kinds.split()]
-    return pytest.mark.parametrize("kind", cases)
+def on(*kinds):
+    """Runs a law on those models."""
+    return pytest.mark.parametrize("kind", [case(kind) for kind in kinds])
 
 
-def calls_of(models, quick, slow):
-    """Parametrises by `kind` and the `name` of a call. Cases are named like "kl.encode", and the unnamed are extra."""
-    marks = dict.fromkeys(quick.split(), ()) | dict.fromkeys(slow.split(), pytest.mark.slow)
-    cases = [
-        pytest.param(kind, name, marks=marks.get(f"{kind}.{name}", pytest.mark.extra))
-        for kind, names in models.items()
-        for name in names
-    ]
-    return pytest.mark.parametrize(("kind", "name"), cases)
+every_model = on(*SMALL)
+every_family = on(*FAMILIES)
+every_one_in_diffusers = on(*(kind for kind in FAMILIES if kind in IN_DIFFUSERS))
+every_causal = on(*CAUSAL)
 
 
 def small(kind, **overrides):
@@ -218,11 +211,19 @@ def gradients(vae):
 
 
 def same_gradients(actual, expected, tolerance=1e-4):
-    """Relative to the largest gradient, since small losses give small ones."""
+    """Each gradient is within `tolerance` of its own largest value, however small that is beside the others.
+
+    Some gradients are zero in exact arithmetic, such as that of a bias in front of a group norm, and hold nothing but
+    the rounding of larger ones. So two units of rounding of the model's largest gradient are allowed on top.
+    """
     assert actual.keys() == expected.keys()
-    scale = max(grad.abs().max().item() for grad in expected.values())
-    assert scale > 0
-    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)
+    largest = {name: grad.abs().max().item() for name, grad in expected.items()}
+    overall = max(largest.values())
+    assert overall > 0
+    for name, grad in expected.items():
+        allowed = tolerance * largest[name] + 2 * torch.finfo(grad.dtype).eps * overall
+        allowed = min(allowed, tolerance * overall)
+        torch.testing.assert_close(actual[name], grad, rtol=0, atol=allowed, msg=lambda why, n=name: f"{n}: {why}")
 
 
 both_ways = pytest.mark.parametrize("direction", ["encode", "decode"])

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.zoo import WIDE, both_ways, input_for, small, smallest, some
+from tests.zoo import WIDE, both_ways, input_for, on, small, smallest
 from vaezoo._bands import schedule
 
 
-@some("kl", slow="cogvideox", extra="wan dc hunyuan15")
+@on("kl", "cogvideox", "wan", "dc", "hunyuan15")
 @both_ways
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []

@@ -142,7 +142,7 @@ def test_a_photograph_goes_through_full_size_qwen_image_and_comes_back(hub, tmp_
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_published_checkpoint_is_checked_against_diffusers(hub, tmp_path):
     photo().save(tmp_path / "a.png")
     vaezoo.save(vaezoo.load("demo-vae"), hub.root / "Wan-AI/Wan2.2-TI2V-5B-Diffusers/vae")

@@ -42,7 +42,6 @@ def kl():
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIONS, ids=lambda v: v if isinstance(v, str) else "+".join(v))
-@pytest.mark.sampled(quick=4, slow=3)
 def test_every_width_and_depth_is_read_from_the_tensors(kind, options, tmp_path, no_grad):
     vae = small(kind, **options)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
@@ -163,7 +162,6 @@ def test_float8_and_mixed_names_load(kl, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "qwen21", "ltx", "hunyuan", "hunyuan15"]
 )
-@pytest.mark.sampled(quick=4, slow=3)
 def test_half_a_model_does_its_half(kind, tmp_path, no_grad):
     vae = small(kind, **({"decoder_block_out_channels": (4, 8, 8)} if kind == "flux2" else {}))
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
@@ -289,7 +287,6 @@ def test_wrong_arguments_are_named(kl, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15"]
 )
-@pytest.mark.sampled(quick=2, slow=2)
 def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tmp_path, recwarn, no_grad):
     vae = small(kind)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}

@@ -16,7 +16,6 @@ from weights_convert._cli import main
 
 @every_model
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.sampled(quick=4, slow=4)
 def test_any_layout_to_any_other_and_back_is_bit_identical(kind, dtype, tmp_path):
     vae = small(kind).to(dtype)
     vaezoo.save(vae, source := tmp_path / "start")

@@ -48,7 +48,6 @@ def test_the_demo_model_reaches_24_db_on_unseen_photographs(name, tmp_path, caps
 
 
 @every_family
-@pytest.mark.sampled(quick=3, slow=3)
 def test_a_folder_of_any_sizes_comes_back_side_by_side(kind, tmp_path, capsys):
     vaezoo.save(small(kind), tmp_path / "vae")
     (tmp_path / "in").mkdir()

@@ -51,7 +51,6 @@ def fill(folder, count):
 
 @every_model
 @pytest.mark.filterwarnings("ignore:With trained weights")
-@pytest.mark.sampled(quick=2, slow=2)
 def test_the_dataset_gives_the_normalised_posterior_of_each_file(kind, folder, encode, no_grad):
     vae = small(kind)
     vaezoo.save(vae, folder.parent / "vae")

@@ -68,7 +68,6 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIONS, ids=lambda v: v if isinstance(v, str) else "+".join(v))
-@pytest.mark.sampled(quick=16, slow=6)
 def test_small_models_match_diffusers(kind, options):
     vae = small(kind, **options)
     theirs = oracle(vae)

@@ -21,14 +21,8 @@ def files_in(folder):
     return {path.stem: path for root in (REFERENCE, REFERENCE / "more") for path in sorted((root / folder).glob("*"))}
 
 
-def cases(folder, slow=(), extra=()):
-    marked = [
-        pytest.param(
-            name, marks=[pytest.mark.slow] * name.startswith(slow) + [pytest.mark.extra] * name.startswith(extra)
-        )
-        for name in files_in(folder)
-    ]
-    return pytest.mark.parametrize("name", marked or ["absent"])
+def cases(folder):
+    return pytest.mark.parametrize("name", files_in(folder) or ["absent"])
 
 
 def manifest(name):
@@ -69,11 +63,8 @@ def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, na
         }
 
 
-@cases(
-    "golden",
-    slow=("wan2.1", "dc-ae"),
-    extra=("ltx", "hunyuan", "qwen-image-2.1", "qwen-image-layered", "wan2.2", "cogvideox", "dc-ae-f32c32-in"),
-)
+@cases("golden")
+@pytest.mark.slow
 def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_grad):
     path = files_in("golden")[name]
     with safe_open(path, "pt") as file:

@@ -134,7 +134,6 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
 
 @every_one_in_diffusers
 @pytest.mark.parametrize("features", ["zen-3", "zen-4", "graviton-3"])
-@pytest.mark.sampled(quick=0, slow=6)
 def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
     processor(features)
     vae = small(kind, **WIDE[kind])
@@ -234,7 +233,6 @@ def test_no_5d_tensor_is_padded_and_no_global_flag_is_set(kind, recording):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])
-@pytest.mark.sampled(quick=1, slow=0)
 def test_a_training_step_peaks_below_diffusers(kind):
     vae = small(kind, **WIDE[kind])
     x = pixels(vae, 5, batch=1, latent=(12, 12) if vae.causal else (24, 24))

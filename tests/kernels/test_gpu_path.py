@@ -15,7 +15,6 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("row", rows.TRAFFIC, ids=lambda row: row.key)
-@pytest.mark.sampled(quick=0, slow=12)
 def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
     found = dict(traffic.of_row(row))
     assert found["triton"].other_bytes <= row.target * 1e9
@@ -25,7 +24,6 @@ def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
 
 
 @pytest.mark.parametrize("row", rows.OVERHEAD, ids=lambda row: row.key)
-@pytest.mark.sampled(quick=2, slow=2)
 def test_little_is_moved_between_the_products(row):
     found = dict(traffic.of_row(row))
     assert found["triton"].other_bytes <= row.target * found["triton"].product_bytes
@@ -56,7 +54,6 @@ def test_a_gpu_takes_bands_only_when_memory_demands_them(no_grad):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])
-@pytest.mark.sampled(quick=1, slow=0)
 def test_a_compiled_model_keeps_channels_last_and_the_saved_arithmetic(kind, no_grad):
     torch.compiler.reset()
     vae, graphs = least(kind), Graphs()

@@ -15,10 +15,10 @@ from tests.zoo import (
     least,
     loss_of,
     noise,
+    on,
     pixels,
     same_gradients,
     smallest,
-    some,
 )
 from vaezoo._kernels.tensors import to_channels_last
 from vaezoo._kernels.torch import TORCH
@@ -94,7 +94,6 @@ def test_activations_hold_far_from_zero_and_pass_nan_on(activation):
 
 @every_dtype
 @every_shape
-@pytest.mark.sampled(quick=2, slow=2)
 def test_pixel_norm(shape, dtype):
     values, (batch, channels) = Values(dtype), shape[:2]
     plain = {"weight": values(channels), "shift": None, "eps": 0.0, "activation": "silu"}
@@ -112,7 +111,6 @@ def test_pixel_norm(shape, dtype):
     ("shape", "groups"), [((2, 96, 3, 10, 14), 32), ((1, 6, 150, 102), 2), ((2, 160, 4, 6), 1)], ids=str
 )
 @pytest.mark.parametrize("mean", [0, 100])
-@pytest.mark.sampled(quick=1, slow=1)
 def test_group_norm(shape, groups, mean, dtype):
     values = Values(dtype)
     x, bias, shortcut, total = values(*shape, mean=mean), values(shape[1]), values(*shape), values(*shape)
@@ -138,7 +136,6 @@ def test_group_norm(shape, groups, mean, dtype):
 @pytest.mark.parametrize(
     ("time", "space", "narrow", "wide"), [(2, 2, 6, 48), (2, 2, 6, 6), (1, 2, 40, 20), (2, 1, 3, 3), (1, 1, 6, 2)]
 )
-@pytest.mark.sampled(quick=2, slow=2)
 def test_fold_and_unfold(time, space, narrow, wide, order, dtype):
     values, cell = Values(dtype), Cell(time, space, order)
     fine, coarse = (2, narrow, 2 * time + 1, 3 * space, 5 * space), (2, wide, 2 * time + 1 if time == 1 else 3, 3, 5)
@@ -207,7 +204,7 @@ def both_backends(run):
     return results
 
 
-@some("dc", slow="ltx-strided hunyuan15", extra="kl wan22 taesd cogvideox dc-bn qwen21 taehv ltx hunyuan")
+@on("dc", "ltx-strided", "hunyuan15", "kl", "wan22", "taesd", "cogvideox", "dc-bn", "qwen21", "taehv", "ltx", "hunyuan")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
     batch = 1 if vae.causal and kind != "wan22" else 2  # The interpreter runs each program in Python.
@@ -223,7 +220,6 @@ def test_whole_models_give_the_formulas_values(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
-@pytest.mark.sampled(quick=0, slow=1)
 def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 2, batch=1, latent=(6, 8))
@@ -236,7 +232,6 @@ def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", ["wan", "cogvideox"])
-@pytest.mark.sampled(quick=0, slow=1)
 def test_a_cache_moves_between_backends(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 5, batch=1, latent=(2, 3))

@@ -15,7 +15,6 @@ def with_lora(vae):
 
 
 @pytest.mark.parametrize(("kind", "frames"), [*((kind, 9) for kind in FAMILIES), ("wan", None), ("ltx", None)])
-@pytest.mark.sampled(quick=0, slow=3)
 def test_lora_trains_and_merges(kind, frames, tmp_path):
     vae = small(kind).set_checkpointing(True)
     x, z = pixels(vae, frames), latents(vae, frames and 3)

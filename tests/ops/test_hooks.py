@@ -108,7 +108,6 @@ ONE_OF_EACH_SORT = ("layerwise casting", "sequential offload", "lora", "reflect"
     ("kind", "change"),
     [(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)],
 )
-@pytest.mark.sampled(quick=0, slow=3)
 def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     vae, called = small(kind), small(kind)
     z = latents(vae, None, latent=(6, 5))

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 @every_family
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.sampled(quick=2, slow=2)
 def test_packed_weights_give_the_same_values_at_every_size_and_leave_the_state_dict(kind, dtype):
     plain = small(kind, **WIDE[kind]).to(dtype)
     vae = copy.deepcopy(plain).prepack()

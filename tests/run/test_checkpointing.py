@@ -41,7 +41,6 @@ def with_and_without(vae, run, **options):
 
 @every_model
 @pytest.mark.parametrize("frames", [1, 25])
-@pytest.mark.sampled(quick=2, slow=3)
 def test_loss_and_gradients_are_the_same(kind, frames):
     vae = small(kind, **({"dropout": 0.2} if kind == "wan" else {})).train()
 
@@ -54,7 +53,6 @@ def test_loss_and_gradients_are_the_same(kind, frames):
 
 @every_causal
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.sampled(quick=4, slow=3)
 def test_a_cache_passed_in_gets_its_gradients(kind, offload):
     vae = small(kind)
     z = latents(vae, settled(vae) + 4, latent=(2, 3))
@@ -71,7 +69,6 @@ def test_a_cache_passed_in_gets_its_gradients(kind, offload):
 
 
 @every_family
-@pytest.mark.sampled(quick=1, slow=1)
 def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     vae, peaks = small(kind, **({"num_decoder_blocks": (3, 3, 1)} if kind == "taesd" else {})).requires_grad_(False), []
 
@@ -87,7 +84,6 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
 
 
 @pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
-@pytest.mark.sampled(quick=0, slow=1)
 def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
     row = Row("checkpointing", name, "decode", (33, 480, 720), 0.25)
     assert memory.checkpointing(row, None, None, torch.float32)["ratio"] <= row.target

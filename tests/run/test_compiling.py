@@ -12,18 +12,18 @@ from tests.zoo import (
     CAUSAL,
     FAMILIES,
     WIDE,
-    calls_of,
+    case,
     close,
     gradients,
     latents,
     least,
     loss_of,
+    on,
     pixels,
     same_gradients,
     settled,
     small,
     smallest,
-    some,
 )
 from vaezoo._kernels.cpu.processor import IS_X86
 
@@ -40,10 +40,8 @@ def first(result):
 WHOLE, STEPS = ["encode", "decode", "forward", "encoder", "decoder"], ["encode_step", "decode_step"]
 
 
-@calls_of(
-    {kind: WHOLE + STEPS * (kind in CAUSAL) for kind in FAMILIES},
-    quick="kl.forward",
-    slow="kl.encode kl.decode taehv.decode_step",
+@pytest.mark.parametrize(
+    ("kind", "name"), [case(kind, name) for kind in FAMILIES for name in WHOLE + STEPS * (kind in CAUSAL)]
 )
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     vae, graphs = least(kind), Graphs()
@@ -58,7 +56,7 @@ def test_every_call_compiles_as_one_graph(kind, name, no_grad):
 
 
 @pytest.mark.parametrize(
-    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.extra)]
+    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.slow)]
 )
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
     graphs, plain = Graphs(), least(kind)
@@ -73,7 +71,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
     assert len(graphs.sizes) == 4
 
 
-@some("kl", extra="wan22 dc")
+@on("kl", "wan22", "dc")
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)
@@ -84,7 +82,7 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
-@some(slow="qwen21", extra="hunyuan ltx hunyuan15")
+@on("qwen21", "hunyuan", "ltx", "hunyuan15")
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
@@ -107,7 +105,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
         torch.compile(vae.decode, fullgraph=True, backend="eager")(z, max_memory=budget)
 
 
-@some("kl", slow="cogvideox", extra="dc wan wan22 qwen21 taesd taehv ltx hunyuan hunyuan15")
+@on("kl", "cogvideox", "dc", "wan", "wan22", "qwen21", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15")
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime
 
@@ -131,7 +129,7 @@ def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     close(twin.decode(z), before + 1)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     vae = vaezoo.create("dc-ae-f32c32-sana-1.0", device="meta", dtype=torch.bfloat16)
     vae.encode = torch.compile(vae.encode, fullgraph=True, backend="eager")
@@ -143,7 +141,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
     )
 
 
-@some("kl", extra="ltx")
+@on("kl", "ltx")
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -159,7 +157,7 @@ def test_layerwise_casting_works_and_compiles(kind, no_grad):
     close(rounded.compile(fullgraph=True, backend="eager").decode(z.bfloat16()), expected, 0.05)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kl", "wan"])
 def test_inductor_gives_the_same_loss_and_gradients(kind):
     plain = least(kind)
@@ -171,7 +169,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
     same_gradients(gradients(vae), gradients(plain))
 
 
-@some(slow="wan", extra="kl")
+@on("wan", "kl")
 def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
     processor("zen-3")
     plain = small(kind, **WIDE[kind])
@@ -212,7 +210,7 @@ def free_axes(x):
     return {0: Dim.DYNAMIC, x.ndim - 2: Dim.DYNAMIC, x.ndim - 1: Dim.DYNAMIC}
 
 
-@some("kl", extra="wan cogvideox dc taehv")
+@on("kl", "wan", "cogvideox", "dc", "taehv")
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
     vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
@@ -222,7 +220,7 @@ def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
         close(first(exported(other)), first(half(other)))
 
 
-@some("wan22", extra="cogvideox")
+@on("wan22", "cogvideox")
 def test_the_streaming_step_exports(kind, no_grad):
     vae = least(kind)
     z, other = latents(vae, 2), latents(vae, 2, batch=3, latent=(7, 5))
@@ -232,7 +230,7 @@ def test_the_streaming_step_exports(kind, no_grad):
     torch.testing.assert_close(exported(other, other_cache), vae.decode_step(other, other_cache))
 
 
-@some("kl", extra="dc")
+@on("kl", "dc")
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

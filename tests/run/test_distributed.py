@@ -13,10 +13,10 @@ OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
     [
         ("ddp accelerate", "wan", 2),
         pytest.param("ddp fsdp together rows", "kl", 2, marks=pytest.mark.slow),
-        pytest.param("fsdp together", "wan", 2, marks=pytest.mark.extra),
-        pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.extra),
+        pytest.param("fsdp together", "wan", 2, marks=pytest.mark.slow),
+        pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.slow),
         *(
-            pytest.param(*case, marks=pytest.mark.extra)
+            pytest.param(*case, marks=pytest.mark.slow)
             for case in [("ddp", OTHERS, 2), ("fsdp", OTHERS, 2), ("rows", OTHERS, 3)]
         ),
     ],

@@ -19,12 +19,12 @@ from tests.zoo import (
     input_for,
     latents,
     loss_of,
+    on,
     pixels,
     same_gradients,
     settled,
     small,
     smallest,
-    some,
     working_memory,
 )
 from vaezoo import _ops
@@ -38,7 +38,6 @@ FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
 @every_model
 @both_ways
-@pytest.mark.sampled(quick=2, slow=2)
 def test_every_budget_gives_the_plain_values(kind, direction):
     vae = small(kind)
     x = input_for(vae, direction, latent=(7, 5))
@@ -64,7 +63,6 @@ def test_every_budget_gives_the_plain_values(kind, direction):
     ids=str,
 )
 @both_ways
-@pytest.mark.sampled(quick=2, slow=2)
 def test_the_estimate_bounds_the_measured_peak_closely(
     kind, wide, dtype, latent, direction, processor, threads, no_grad
 ):
@@ -81,7 +79,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
         assert measured <= estimate <= min(1.3 * measured, budget or estimate), (budget, estimate / measured)
 
 
-@some("kl dc wan cogvideox")
+@on("kl", "dc", "wan", "cogvideox")
 @pytest.mark.parametrize(
     ("features", "count", "dtype"),
     [
@@ -92,7 +90,6 @@ def test_the_estimate_bounds_the_measured_peak_closely(
     ],
     ids=str,
 )
-@pytest.mark.sampled(quick=0, slow=1)
 def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
     kind, features, count, dtype, processor, threads, no_grad
 ):
@@ -118,7 +115,6 @@ def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(laten
 
 @every_causal
 @both_ways
-@pytest.mark.sampled(quick=1, slow=2)
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
     lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (7, 41)
@@ -140,7 +136,6 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 
 
 @every_causal
-@pytest.mark.sampled(quick=1, slow=0)
 def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     vae = small(kind)
     z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 24))
@@ -157,7 +152,6 @@ def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
 
 
 @both_ways
-@pytest.mark.sampled(quick=0, slow=1)
 def test_windows_keep_to_a_budget(direction, no_grad):
     vae = small("hunyuan")
     x = input_for(vae, direction, 9, batch=1, latent=(12, 12))
@@ -186,7 +180,6 @@ def test_gradients_survive_a_budget(kind):
         *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
     ],
 )
-@pytest.mark.sampled(quick=2, slow=2)
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, no_grad):
     vae, axes = small(kind), {"width": [-1], "height": [-2], "both": [-2, -1]}[wrap]
     x, z, f = pixels(vae), latents(vae), vae.spatial_factor
@@ -226,7 +219,6 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
         ("cogvideox-5b-vae", "decode", (1, 16, 3, 135, 240), False),
     ],
 )
-@pytest.mark.sampled(quick=0, slow=2)
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
     with torch.set_grad_enabled(recording), Operations() as seen:
@@ -243,7 +235,6 @@ def test_attention_never_builds_all_its_scores():
 
 
 @every_family
-@pytest.mark.sampled(quick=1, slow=1)
 def test_a_pass_that_would_not_fit_in_free_memory_goes_lean_by_itself(kind, monkeypatch, no_grad):
     vae = small(kind)
     z = latents(vae, latent=(24, 24))

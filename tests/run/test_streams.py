@@ -27,7 +27,6 @@ def stream(step, x, sizes, **options):
 
 @freely_cut
 @given(sizes=st.lists(st.integers(0, 5), min_size=1, max_size=4), recording=st.booleans())
-@pytest.mark.sampled(quick=1, slow=0)
 def test_a_decoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recording):
     vae = small(kind)
     sizes = [1, *sizes][::-1] if recording else [1, *sizes]
@@ -38,7 +37,6 @@ def test_a_decoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recordi
 
 @freely_cut
 @given(sizes=st.lists(st.integers(0, 9), min_size=1, max_size=4), recording=st.booleans())
-@pytest.mark.sampled(quick=0, slow=2)
 def test_an_encoding_equals_the_whole_clip_however_it_is_cut_and_the_end_is_padded(kind, sizes, recording):
     vae = small(kind)
     sizes = [1, *sizes][::-1] if recording else [1, *sizes]
@@ -174,7 +172,6 @@ def test_a_cache_is_never_changed_and_can_be_replayed_and_saved(kind, recording)
 
 
 @every_causal
-@pytest.mark.sampled(quick=3, slow=2)
 def test_two_streams_take_turns_on_one_model(kind):
     vae = small(kind)
     clips, caches, outputs = [latents(vae, 7, seed=n) for n in (1, 2)], [{}, {}], [[], []]
@@ -186,7 +183,6 @@ def test_two_streams_take_turns_on_one_model(kind):
 
 
 @every_model
-@pytest.mark.sampled(quick=3, slow=2)
 def test_four_threads_share_a_model_and_leave_nothing_on_it(kind):
     vae = small(kind)
     state = [dict(vars(module)) for module in vae.modules()]

@@ -97,7 +97,6 @@ def random_changes(theirs, mine, seed):
 
 @every_family
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
-@pytest.mark.sampled(quick=9, slow=7)
 def test_random_changes_give_diffusers_values_or_one_of_our_errors(kind, seed, no_grad):
     mine, theirs = pair(kind)
     changes, x, z = random_changes(theirs, mine, f"{kind}{seed}"), pixels(mine, 5), latents(mine, 2)
@@ -137,7 +136,6 @@ def test_swap_takes_a_bare_model_of_either_library(kind, no_grad):
 
 @every_family
 @pytest.mark.parametrize("how", ["model", "sequential", "casting"])
-@pytest.mark.sampled(quick=0, slow=10)
 def test_swap_works_after_offloading_or_casting(kind, how, no_grad):
     theirs, z = stock(kind), latents(small(kind))
     if how == "model":

@@ -77,7 +77,6 @@ def test_signatures_defaults_and_attributes_are_diffusers(name):
 
 
 @every_model
-@pytest.mark.sampled(quick=4, slow=4)
 def test_results_are_diffusers_even_on_sizes_that_it_truncates(kind, no_grad):
     # A round trip through HunyuanVideo's narrow groups amplifies the rounding of float32.
     dtype = torch.float64 if kind == "hunyuan" else torch.float32
@@ -121,7 +120,6 @@ def test_the_tiny_model_rounds_its_latents_and_still_trains_its_encoder():
 
 @kinds("hunyuan", "ltx", "ltx2")
 @pytest.mark.parametrize("tiles", [False, True])
-@pytest.mark.sampled(quick=0, slow=1)
 def test_windows_in_time_give_diffusers_values(kind, tiles, no_grad):
     # In float32, a last tile of a few pixels magnifies the rounding of both libraries in its group norms.
     mine, theirs = (vae.double() for vae in pair(kind))
@@ -168,7 +166,6 @@ def test_cogvideox_chunk_lengths_can_be_assigned(no_grad):
 
 
 @every_model
-@pytest.mark.sampled(quick=3, slow=2)
 def test_folders_and_single_files_move_between_the_libraries(kind, tmp_path):
     mine, theirs = pair(kind)
     mine.save_pretrained(tmp_path / "ours", max_shard_size="20KB")
@@ -220,7 +217,6 @@ def set_tiles(vae, size, stride):
 
 
 @every_model
-@pytest.mark.sampled(quick=1, slow=0)
 def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     mine, theirs = pair(kind)
     x, z = (
@@ -244,7 +240,6 @@ def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
 
 @kinds("kl", "qwen", "wan22", "cogvideox", "dc", "ltx", "hunyuan15")
 @given(size=st.integers(2, 40), stride=st.integers(9, 50), height=st.integers(1, 7), spare=st.integers(0, 3))
-@pytest.mark.sampled(quick=1, slow=1)
 def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, height, spare, no_grad):
     mine = pair(kind)[0]
     list(mine.decoder.parameters())[-2].mul_(20)
@@ -324,7 +319,6 @@ def test_one_switch_bounds_the_memory(kind, no_grad):
 
 @kinds("kl", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "ltx", "hunyuan", "hunyuan15")
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
-@pytest.mark.sampled(quick=0, slow=32)
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
     cpu = torch.device("cpu")

@@ -113,7 +113,6 @@ def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, o
 
 
 @every_family
-@pytest.mark.sampled(quick=1, slow=1)
 def test_every_family_trains_against_a_discriminator(kind, tmp_path):
     assert finetune(tmp_path, kind, "--steps=2", "--frames=9", "--adversarial=0.1", "--checkpointing", "--bf16") == 0
     assert {"psnr", "ssim", "loss", "discriminator_term"} <= metrics(tmp_path / "out")[-1].keys()
