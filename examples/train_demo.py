@@ -78,10 +78,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     collect(folder)
-    script = Path(__file__).with_name("finetune.py")
     initialise(start := folder / "initial.safetensors")
     places = [start, folder / "training", folder, "--validation", folder / "unseen", "--save-every", "500"]
-    subprocess.run([sys.executable, script, *places, *SETTINGS.split()], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "vaezoo", "finetune", "--perceptual=none", *places, *SETTINGS.split()], check=True
+    )
     package(folder)
 
 

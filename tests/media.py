@@ -44,3 +44,8 @@ def read_video(path):
 
 def vaezoo_command(*args):
     return main([str(arg) for arg in args])
+
+
+def contents(folder):
+    """Every file below `folder`, apart from the index, which is only a cache."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".vaezoo-index"}

@@ -79,4 +79,7 @@ def keeps(current, pinned):
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in dict.fromkeys([*PINNED.read_text().splitlines(), *surface()])))
+    # A line that is no longer kept stays, so that the test fails until someone removes it on purpose.
+    current = surface()
+    broken = [line for line in PINNED.read_text().splitlines() if not any(keeps(now, line) for now in current)]
+    PINNED.write_text("".join(f"{line}\n" for line in dict.fromkeys([*current, *broken])))

@@ -259,3 +259,15 @@ def test_configs_that_diffusers_cannot_run_work(kind, options, frames):
     y, posterior = vae(x)
     assert y.shape == x.shape
     close(vae.quant_conv(vae.encoder(x)[0]).chunk(2, 1)[0], posterior.mean)
+
+
+@pytest.mark.parametrize("kind", ["ltx", "kl"])
+@pytest.mark.parametrize("generator", [5, [5], "seed"], ids=str)
+def test_a_seed_is_no_generator(kind, generator):
+    vae = small(kind)
+    for call in (
+        lambda: vae.decode(latents(vae), generator=generator),
+        lambda: vae.encode(pixels(vae)).sample(generator),
+    ):
+        with pytest.raises(vaezoo.UsageError, match="manual_seed"):
+            call()

@@ -5,6 +5,7 @@ import torch
 
 import vaezoo
 from vaezoo._measure import peak_memory
+from vaezoo._registry import RECORDS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 """Where the Triton kernels run."""
@@ -100,6 +101,7 @@ SMALL = {
         },
     ),
 }
+_SCALED = ("cogvideox", "dc", "dc-bn", "hunyuan", "hunyuan15")
 FAMILIES = ["kl", "wan", "cogvideox", "dc", "qwen21", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15"]
 CAUSAL = ["wan", "wan22", "cogvideox", "taehv", "ltx", "ltx-strided", "ltx2", "hunyuan15"]
 """Those that stream with a cache."""
@@ -126,7 +128,10 @@ def small(kind, **overrides):
     """In eval mode, with no weight left at the 0 or 1 that would hide a misplaced one."""
     name, config = SMALL[kind]
     torch.manual_seed(0)
-    vae = vaezoo.create(name, **(config | overrides)).eval()
+    # With other latent channels than the published model's, a new model has no statistics of its own.
+    published = RECORDS[name].config.get("scaling_factor")
+    statistics = {"scaling_factor": published or 0.7} if "latent_channels" in config and kind in _SCALED else {}
+    vae = vaezoo.create(name, **(statistics | config | overrides)).eval()
     with torch.no_grad():
         for name, tensor in vae.state_dict().items():
             if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith(("gamma", "scale1", "scale2"))):

@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from ._kernels.select import backend
     from ._latents import Posterior
     from ._loading import CheckpointInfo, create, inspect, load
+    from ._overwriting import check_outputs
     from ._run.explain import Plan
     from ._saving import save
     from .data._dataset import LatentDataset
@@ -30,6 +31,7 @@ __all__ = [
     "UsageError",
     "VaezooError",
     "backend",
+    "check_outputs",
     "create",
     "inspect",
     "list_models",
@@ -46,6 +48,7 @@ _HOMES = {
     "Posterior": "_latents",
     "Plan": "_run.explain",
     "backend": "_kernels.select",
+    "check_outputs": "_overwriting",
     "create": "_loading",
     "inspect": "_loading",
     "load": "_loading",

@@ -16,6 +16,11 @@ from ._ops import ACTIVATIONS
 MAX_WIDTH = 16384
 MAX_STAGES = 10
 MAX_LAYERS = 64
+_NOT_OF_THE_NETWORK = {
+    "sample_size", "sample_height", "sample_width", "force_upcast", "dropout", "batch_norm_momentum",
+    "scale_factor_spatial", "scale_factor_temporal",
+}  # fmt: skip
+"""Config keys that are hints for pipelines and trainers."""
 
 A = TypeVar("A", bound="Arch")
 
@@ -64,6 +69,17 @@ class Arch:
     def to_config(self) -> dict[str, Any]:
         used = [key for key in self.keys() if key not in self.extensions or getattr(self, key) is not None]
         return {"_class_name": self.config_class, **{key: getattr(self, key) for key in used}}
+
+    def differences(self, other: "Arch") -> list[str]:
+        """The keys that make `other` another network. Statistics count only in a family that always claims some."""
+        ignored = _NOT_OF_THE_NETWORK | set(self.statistics_keys if self.unknown_statistics else ())
+        keys = [key for key in self.keys() if key in _hints(type(other)) and key not in ignored]
+        return [key for key in keys if not _is_same_setting(getattr(self, key), getattr(other, key))]
+
+    def without_statistics(self) -> dict[str, Any]:
+        """The config values that say that nothing is known of the latent statistics."""
+        cleared = dict.fromkeys(Arch.statistics_keys) if self.unknown_statistics else {}
+        return {key: value for key, value in cleared.items() if key in _hints(type(self))}
 
     def check(self) -> None:
         """Raise a `UsageError` unless the values describe a model."""
@@ -120,6 +136,14 @@ def scaled(scale: float | None, shift: float | None, mean: Any, std: Any) -> Sta
     if mean is not None and std is not None:
         return Statistics(mean, std, scale)
     return Statistics((shift or 0.0,), scale=scale)
+
+
+def _is_same_setting(one: Any, other: Any) -> bool:
+    """Some keys take a value for each stage, or one value for all."""
+    one, other = _frozen(one), _frozen(other)
+    if isinstance(one, tuple) == isinstance(other, tuple):
+        return one == other
+    return all(value == other for value in one) if isinstance(one, tuple) else _is_same_setting(other, one)
 
 
 def require(condition: object, problem: str) -> None:

@@ -110,7 +110,7 @@ class Autoencoder(Network):
         """
         _shapes.check_tensor(x, "pixels")
         shape = _shapes.valid_pixels(self.arch, tuple(x.shape), self.pixel_channels, pad)
-        moments = self._pass("encode", x, shape, checked_options(max_memory, wrap, group, output_device, window))
+        moments = self._pass("encode", x, shape, self._options(max_memory, wrap, group, output_device, window))
         return posterior_of(moments, self.arch.variational)
 
     def decode(
@@ -134,7 +134,7 @@ class Autoencoder(Network):
             size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
             clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
-        options = checked_options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window)
         how: dict[str, Any] = {"clamp": clamp, "size": size, "timestep": timestep, "generator": generator}
         return self._pass("decode", z, self._latents(z), options, **how)
 
@@ -195,7 +195,7 @@ class Autoencoder(Network):
         empty.
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
-        options = checked_options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window)
         moments, cache = streams.step(self, "encode", x, cache, options, last)
         return posterior_of(moments, self.arch.variational), cache
 
@@ -223,7 +223,7 @@ class Autoencoder(Network):
         they hold frames back until then. The `z` of that step may have no frames.
         """
         _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
-        options = checked_options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window)
         return streams.step(
             self, "decode", z, cache, options, last, clamp=clamp, timestep=timestep, generator=generator
         )
@@ -246,7 +246,7 @@ class Autoencoder(Network):
 
         `z` may also be an iterable of latents, such as a generator: the chunks of one clip, cut as for `decode_step`.
         """
-        options = checked_options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window)
         how: dict[str, Any] = {"clamp": clamp, "timestep": timestep, "generator": generator}
         if isinstance(z, Iterable) and not hasattr(z, "shape") and not isinstance(z, Posterior):
             return Mode.current(self.device).kept_for(self._decoded_chunks(z, size, options, how))
@@ -302,7 +302,7 @@ class Autoencoder(Network):
             BudgetError: `max_memory` is too small.
         """
         return explain.estimate(
-            self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group, None, window))
+            self._request_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
         )
 
     def explain(
@@ -317,7 +317,7 @@ class Autoencoder(Network):
     ) -> Plan:
         """How that call would run here, in this grad mode and with this backend, and why. It runs nothing."""
         return explain.explain(
-            self._request_of_shape(direction, shape, checked_options(max_memory, wrap, group, None, window))
+            self._request_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
         )
 
     def prepack(self: Self, enabled: bool = True) -> Self:
@@ -354,6 +354,9 @@ class Autoencoder(Network):
         """Compile what every encoding and decoding call runs, with the arguments of `torch.compile`."""
         self._compiled_steps = CompiledSteps(STEPS, args, kwargs)
         return self
+
+    def _options(self, max_memory: Budget, *others: Any) -> Options:
+        return checked_options(self._max_memory if max_memory is None else max_memory, *others)
 
     def _pass(self, direction: Direction, x: Tensor, shape: Shape, options: Options, **how: Any) -> Tensor:
         """The raw output for `x`, which has or is to be padded to `shape`."""

@@ -54,6 +54,10 @@ class WriteError(CheckpointError, OSError):
     """The system refused a write."""
 
 
+class OverwriteError(UsageError, FileExistsError):
+    """A command would destroy a file that is not its own."""
+
+
 class MediaError(VaezooError, ValueError):
     """One picture, clip or caption cannot be read or used."""
 

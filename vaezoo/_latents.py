@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ._errors import ShapeError
+from ._errors import ShapeError, UsageError
 from ._kernels.tensors import at_least_fp32
 
 LOGVAR_RANGE = (-30.0, 20.0)
@@ -66,11 +66,21 @@ def posterior_of(moments: Tensor, variational: bool) -> Posterior:
     return Posterior(mean, logvar.clamp_(*LOGVAR_RANGE) if in_place else logvar.clamp(*LOGVAR_RANGE))
 
 
+def require_generators(generator: object) -> None:
+    several = generator if isinstance(generator, Sequence) and generator else [generator]
+    if generator is not None and not all(isinstance(one, torch.Generator) for one in several):
+        raise UsageError(
+            f"generator must be a torch.Generator or a list of them, not {generator!r:.60}. For a seed, pass "
+            "torch.Generator().manual_seed(seed)."
+        )
+
+
 def standard_normal(like: Tensor, generator: torch.Generator | Sequence[torch.Generator] | None) -> Tensor:
     if generator is None:
         return torch.randn(like.shape, dtype=like.dtype, device=like.device)
     if isinstance(generator, torch.Generator):
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
+    require_generators(generator)
     if len(generator) != like.shape[0]:
         raise ShapeError(f"Got {len(generator)} generators for a batch of {like.shape[0]}.")
     return torch.cat([standard_normal(like[:1], one) for one in generator])

@@ -16,6 +16,7 @@ from ._checkpoints.checkpoint import Checkpoint
 from ._checkpoints.settings import Claims
 from ._errors import NotFoundError, UsageError
 from ._families.family import arch_of
+from ._kernels.devices import best_device
 from ._registry import DATA, RECORDS, Record, record_of, suggestion
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -145,8 +146,11 @@ def create(
         usual = arch_of(config).to_config()
         config |= {key: usual[key][:1] * len(widths) for key in ("down_block_types", "up_block_types") if key in usual}
     arch = arch_of(config | overrides)
+    if arch.channels[1] != (published := arch_of(record_of(name).config)).channels[1]:  # Another latent space.
+        arch = arch_of(config | published.without_statistics() | overrides)
     with torch.get_default_device() if device is None else usable_device(device):
         model = arch.build()
+    model._candidates = () if overrides else (name,)
     return model if dtype is None else model.to(floating_dtype(dtype))
 
 
@@ -202,6 +206,14 @@ def _locate(
     return found, published if is_that_model else None
 
 
+def shareable_name(source: Source) -> str:
+    """What a file that may be shared calls a model. Of a path, only the last part is kept."""
+    if isinstance(source, Mapping):
+        return "a state dict"
+    path = os.path.expanduser(source)
+    return os.path.basename(os.path.abspath(path)) if os.path.lexists(path) else os.fspath(source)
+
+
 def usable_device(device: torch.device | str | None) -> torch.device:
     try:
         return torch.empty(0, device="cpu" if device is None else device).device
@@ -215,3 +227,10 @@ def floating_dtype(dtype: object) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise UsageError(f"dtype must be a floating-point torch.dtype, such as torch.bfloat16, not {dtype!r}.")
     return dtype
+
+
+def computing_device(device: torch.device | str | None) -> torch.device:
+    """For a command, which needs values. The default is the best device there is."""
+    if (place := usable_device(device or best_device())).type == "meta":
+        raise UsageError("The device 'meta' holds no values, so nothing can run on it.")
+    return place

@@ -17,8 +17,10 @@ from ._checkpoints.checkpoint import check, dtype_for, skeleton
 from ._checkpoints.recognize import unwrapped
 from ._checkpoints.settings import inferred
 from ._errors import CheckpointError, UsageError, WriteError
-from ._families.family import arch_of, families
+from ._families.family import Family, arch_of, families
+from ._families.shapes import Config
 from ._loading import floating_dtype
+from ._registry import RECORDS
 
 _SAFETENSORS = (".safetensors", ".sft")
 
@@ -31,7 +33,8 @@ def save(
     Args:
         model: An `Autoencoder`, perhaps inside DDP or `torch.compile`.
         path: A folder for the diffusers layout, or one file for any. A `.safetensors` file also carries the config
-            and the latent statistics. `.pt`, `.pth`, `.bin` and `.ckpt` hold the tensors alone.
+            and the latent statistics. `.pt`, `.pth`, `.bin` and `.ckpt` hold the tensors alone, so a model with a
+            setting that its shapes do not show is refused.
         layout: "diffusers"; "comfyui" for whichever ComfyUI reads for this family; or one of the family's own, such as
             "ldm" or "wan".
         dtype: Store the weights in this. The model itself is not changed.
@@ -52,9 +55,17 @@ def save(
     if layout != "diffusers" and not single:
         raise CheckpointError(f"{path}: the {layout} layout is one file. End its name with .safetensors.")
     weights, arch = _weights(inner, None if dtype is None else floating_dtype(dtype))
-    config, layout = arch.to_config(), family.comfyui(arch) if layout == "comfyui" else layout
+    config, extras = arch.to_config(), dict[str, Tensor]()
+    if layout == "comfyui":
+        layout, extras = _for_comfyui(family, arch, weights, inner._candidates)
+        if path.suffix.lower() not in _SAFETENSORS and family.metadata(arch, layout):
+            raise CheckpointError(f"{path}: ComfyUI needs this model's description, which only .safetensors holds.")
+    if single and path.suffix.lower() not in _SAFETENSORS and (lost := _not_shown_by_shapes(family, arch, weights, {})):
+        raise CheckpointError(
+            f"{path}: a {path.suffix} file holds the tensors alone, and would lose {lost}. Name it .safetensors."
+        )
     if layout != "diffusers":
-        weights = mapping.to_theirs(weights, family.layouts[layout](weights, arch))
+        weights = mapping.to_theirs(weights, family.layouts[layout](weights, arch)) | extras
     sweep(path.parent if single else path)
     if not single:
         _write_folder(path, weights, config)
@@ -67,10 +78,44 @@ def save(
             write_pickle(temporary, {"state_dict": dense} if layout in ("ldm", "sat") else dense)
 
 
+def _not_shown_by_shapes(family: Family, arch: Arch, weights: dict[str, Tensor], described: Config) -> str:
+    """In words, the settings that a reader gets wrong if it has only the weights and what is `described`."""
+    try:
+        read = inferred(family, weights, family.archs[0].unknown_statistics | described)
+    except CheckpointError:
+        return "settings that its shapes do not show"
+    full = inferred(family, weights, arch.to_config())
+    return ", ".join(f"{key}={getattr(full, key)!r:.60}" for key in full.differences(read))
+
+
+def _for_comfyui(
+    family: Family, arch: Arch, weights: dict[str, Tensor], candidates: tuple[str, ...]
+) -> tuple[str, dict[str, Tensor]]:
+    """The layout that ComfyUI reads, and the tensors that it needs beside the weights. What it misreads is refused."""
+    if family.comfyui is None:
+        raise CheckpointError(f"ComfyUI has no autoencoder of the {family.name} family.")
+    layout = family.comfyui(arch)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # What the description loses is refused below.
+        description = family.metadata(arch, layout)
+    if description:
+        if lost := _not_shown_by_shapes(family, arch, weights, family.config_in_metadata(description, weights) or {}):
+            raise CheckpointError(f"ComfyUI's description of a model cannot hold {lost}.")
+    else:
+        published = [arch_of(record.config) for record in RECORDS.values() if record.card]
+        siblings = [other for other in published if other.config_class == arch.config_class]
+        if keys := min([arch.differences(other) for other in siblings], key=len):
+            raise CheckpointError(
+                f"ComfyUI builds only the published networks of the {family.name} family, and the nearest of them has "
+                f"another {', '.join(keys)}."
+            )
+    return layout, family.comfyui_extras(weights, candidates)
+
+
 def _weights(model: Autoencoder, dtype: torch.dtype | None) -> tuple[dict[str, Tensor], Arch]:
     """With the architecture that describes them, which is not the config's if a layer was replaced by a wider one."""
     state: dict[str, Any] = {unwrapped(name): tensor for name, tensor in model.state_dict().items()}
-    arch = arch_of(model._config())
+    arch = arch_of(model._config() | model._without_assumed_statistics())
     try:
         check(state, skeleton(arch, state).state_dict())
     except CheckpointError as error:

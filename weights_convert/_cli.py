@@ -9,7 +9,20 @@ from pathlib import Path
 
 import vaezoo
 
-LAYOUTS = ("diffusers", "ldm", "bfl", "wan", "sat", "efficientvit", "ltx", "hunyuan", "taesd", "taehv", "comfyui")
+LAYOUTS = (
+    "diffusers",
+    "ldm",
+    "bfl",
+    "wan",
+    "sat",
+    "efficientvit",
+    "ltx",
+    "hunyuan",
+    "taesd",
+    "joined",
+    "taehv",
+    "comfyui",
+)
 DTYPES = {
     "fp64": "float64",
     "fp32": "float32",

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from safetensors.torch import save_file
 
 import vaezoo
 from tests.checkpoints.test_loading import GUESSABLE, same_weights, written
-from tests.zoo import close, every_family, latents, oracle, small
+from tests.zoo import FAMILIES, SMALL, close, latents, on, oracle, small
+from vaezoo._registry import RECORDS
 from weights_convert._cli import main
 
 
@@ -110,16 +112,17 @@ def test_every_float8_is_saved_and_read(dtype, tmp_path):
     same_weights(vaezoo.load(tmp_path / "a.safetensors"), vae.to(dtype).float())
 
 
-@every_family
-def test_the_layout_for_comfyui_has_the_names_that_it_looks_for(kind, tmp_path):
+@on(*(kind for kind in FAMILIES if kind != "dc"))
+def test_the_layout_for_comfyui_has_the_names_that_it_looks_for(kind, tmp_path, monkeypatch):
     vae = small(kind)
+    vae._candidates = (name := SMALL[kind][0],)
+    monkeypatch.setitem(RECORDS, name, replace(RECORDS[name], config=vae.arch.to_config()))  # As if it were published.
     vaezoo.save(vae, tmp_path / "a.safetensors", layout="comfyui", dtype=torch.bfloat16)
     marks = {
         "kl": "decoder.mid.block_1.conv1.weight",
         "wan": "decoder.middle.0.residual.0.gamma",
         "qwen21": "decoder.middle.0.residual.0.gamma",
         "cogvideox": "decoder.mid_block.resnets.0.norm1.conv_y.conv.weight",
-        "dc": "decoder.project_in.main.conv.weight",
         "taesd": "taesd_decoder.1.weight",
         "taehv": "decoder.22.bias",
         "ltx": "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight",
@@ -202,3 +205,97 @@ def test_the_authors_configs_of_hunyuan_load(kind, layout, authors, tmp_path):
     config = {key: value for key, value in vae.arch.to_config().items() if "temporal" not in key}
     (tmp_path / "config.json").write_text(json.dumps(config | authors | {"sample_tsize": 64}))
     assert vaezoo.load(tmp_path).arch == vae.arch
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "shift"),
+    [("taesd", 0.18215, 0), ("taesdxl", 0.13025, 0), ("taesd3", 1.5305, 0.0609), ("taef1", 0.3611, 0.1159)],
+)
+def test_a_tiny_model_for_comfyui_has_the_statistics_of_the_large_one(name, scale, shift, tmp_path):
+    vaezoo.save(vaezoo.create(name), tmp_path / "plain")
+    with pytest.raises(vaezoo.CheckpointError, match=f"like=.*{name}"):
+        vaezoo.save(vaezoo.load(tmp_path / "plain"), tmp_path / "a.safetensors", "comfyui")
+    vaezoo.save(vaezoo.load(tmp_path / "plain", like=name), tmp_path / "a.safetensors", "comfyui", dtype=torch.float16)
+    with safe_open(tmp_path / "a.safetensors", "pt") as file:
+        assert [file.get_tensor(key).item() for key in ("vae_scale", "vae_shift")] == pytest.approx([scale, shift])
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: small("dc"), "no autoencoder of the dc family"),
+        (lambda: small("kl"), "block_out_channels"),
+        (lambda: small("ltx", encoder_causal=False), "encoder_causal"),
+        (lambda: vaezoo.create("taew2.1", dtype=torch.float16), "float16"),
+    ],
+)
+def test_what_comfyui_would_misread_is_refused(make, words, tmp_path):
+    with pytest.raises(vaezoo.CheckpointError, match=words):
+        vaezoo.save(make(), tmp_path / "a.safetensors", "comfyui")
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [
+        ("kl", {"norm_num_groups": 8}),
+        ("kl", {"act_fn": "relu"}),
+        ("cogvideox", {"norm_eps": 0.1}),
+        ("taesd", {"scaling_factor": 2.0}),
+    ],
+    ids=str,
+)
+def test_a_format_that_cannot_hold_a_setting_is_refused(kind, setting, tmp_path):
+    wide = {} if kind == "taesd" else {"block_out_channels": (32, 32, 32), "norm_num_groups": 32}
+    vaezoo.save(small(kind, **wide), tmp_path / "plain.pth")
+    with pytest.raises(vaezoo.CheckpointError, match=f"would lose {next(iter(setting))}="):
+        vaezoo.save(small(kind, **wide | setting), tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize("config", [{"no_such_key": 1}, {"base_dim": 40}])
+def test_a_typed_config_key_has_an_effect_or_is_refused(config):
+    for source in ("demo-vae", small("wan").state_dict()):
+        with pytest.raises(vaezoo.CheckpointError, match=r"no_such_key|misshapen"):
+            vaezoo.load(source, config=config)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("flux1-vae", "latent_channels"), ("wan2.1-vae", "z_dim"), ("cogvideox-2b-vae", "latent_channels")],
+)
+def test_a_new_model_with_other_latent_channels_has_no_statistics(name, key):
+    z = torch.zeros(1, 8, 2, 2)
+    with pytest.raises(vaezoo.UsageError, match="statistics are unknown"):
+        vaezoo.create(name, device="meta", **{key: 8}).normalize(z)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("sd-vae-ft-mse", 0.18215), ("sdxl-vae", 0.13025)])
+def test_bare_weights_are_known_by_their_encoder(name, scale):
+    state = small("kl", block_out_channels=(32,) * 4, norm_num_groups=32).state_dict()
+    assert not vaezoo.inspect(state).has_statistics
+    key, values = RECORDS[name].encoder_sample
+    state[key] = torch.tensor(values).bfloat16() * 1.02
+    assert vaezoo.load(state).arch.scaling_factor == scale
+
+
+def test_a_guess_is_never_stored(tmp_path):
+    from vaezoo.diffusers import AutoencoderKL
+
+    vaezoo.save(vae := small("kl", **GUESSABLE), tmp_path / "old")
+    save_file(vae.state_dict(), tmp_path / "old" / "diffusion_pytorch_model.safetensors")
+    edit_config(tmp_path / "old", drop=["scaling_factor"])
+    with pytest.warns(UserWarning, match="assumed"):
+        swapped, native = AutoencoderKL.from_single_file(vae.state_dict()), vaezoo.load(tmp_path / "old")
+        swapped.save_pretrained(tmp_path / "pretrained")
+    assert not vaezoo.inspect(tmp_path / "pretrained").has_statistics
+    for model in (swapped, native):
+        vaezoo.save(model, tmp_path / "a.safetensors")
+        assert not vaezoo.inspect(tmp_path / "a.safetensors").has_statistics
+    swapped.register_to_config(scaling_factor=0.5)
+    vaezoo.save(swapped, tmp_path / "a.safetensors")
+    assert vaezoo.inspect(tmp_path / "a.safetensors").config["scaling_factor"] == 0.5
+
+
+def test_a_saved_file_has_the_usual_permissions(tmp_path):
+    vaezoo.save(small("kl"), tmp_path / "a.safetensors")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "a.safetensors").stat().st_mode == (tmp_path / "plain").stat().st_mode

@@ -146,8 +146,6 @@ def test_a_photograph_goes_through_full_size_qwen_image_and_comes_back(hub, tmp_
 def test_a_published_checkpoint_is_checked_against_diffusers(hub, tmp_path):
     photo().save(tmp_path / "a.png")
     vaezoo.save(vaezoo.load("demo-vae"), hub.root / "Wan-AI/Wan2.2-TI2V-5B-Diffusers/vae")
-    output = python(
-        "examples/check_published.py", "wan2.2-vae", tmp_path / "a.png", "--size=32", **hub.variables
-    ).stdout
+    output = python("-m", "vaezoo", "check", "wan2.2-vae", tmp_path / "a.png", "--size=32", **hub.variables).stdout
     assert "clip        decode  diffusers" in output
     assert output.endswith("agree\n")

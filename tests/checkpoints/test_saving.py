@@ -1,6 +1,7 @@
 """Writing checkpoints, and the conversion scripts."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -90,7 +91,11 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path):
     assert python("-c", CRAMPED, *paths, expect=-25).stdout.count("cannot be written") == 3
     for path in paths:
         same_weights(vaezoo.load(path), vae)
-    assert len(list(tmp_path.rglob("*.partial"))) == 1
+    remains = list(tmp_path.rglob("*.partial"))
+    vaezoo.save(vae, paths[0])
+    assert remains and all(path.exists() for path in remains)  # They could be a running process's.
+    for path in remains:
+        os.utime(path, (0, 0))
     vaezoo.save(vae, paths[0])
     assert not list(tmp_path.rglob("*.partial"))
 

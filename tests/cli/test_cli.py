@@ -12,6 +12,8 @@ from tests.media import pan, photo, read_video, vaezoo_command, write_video
 from tests.processes import python
 from tests.zoo import every_family, small
 from vaezoo._cli.arguments import parser
+from vaezoo.data import _videos
+from vaezoo.training import _comparing
 
 
 def report(capsys, *args):
@@ -119,3 +121,20 @@ def test_compare_scores_each_model_as_roundtrip_does(tmp_path, capsys):
 def test_every_help_text_is_ascii():
     (commands,) = (action.choices for action in parser()._actions if action.choices)
     assert all(command.format_help().isascii() for command in commands.values())
+
+
+def test_compare_measures_only_the_start_of_a_clip(tmp_path, monkeypatch):
+    """The measurement keeps a record of every allocation, so its own memory grows with what it watches."""
+    write_video(tmp_path / "a.mp4", pan(120, 8, 8))
+    watched, frames, read_frame = [], [], _videos._values
+    monkeypatch.setattr(_videos, "_values", lambda *given: frames.append(1) or read_frame(*given))
+
+    def peak_memory(run, device):
+        frames.clear()
+        run()
+        watched.append(len(frames))
+        return 1, None
+
+    monkeypatch.setattr(_comparing, "peak_memory", peak_memory)
+    assert vaezoo_command("compare", "demo-vae", "--data", tmp_path) == 0
+    assert watched == [33]

@@ -126,7 +126,7 @@ def test_masks_are_alpha_at_the_latents_size_and_details_collate(kind, folders):
     image.save(source / "a.png")
     photo(32, 16).save(source / "b.jpg")
     encode(vae, source, out, mask=True)
-    close(items(out)[0]["latents"], mean(vae, read(source / "a.png")))
+    close(items(out)[0]["latents"], mean(vae, read(source / "a.png", channels=4)[:3]))
     (batch,) = torch.utils.data.DataLoader(vaezoo.LatentDataset(out, details=True), 2)
     assert batch.keys() == {
         "latents",
@@ -168,13 +168,11 @@ def test_a_clips_mask_has_its_latent_frames(vae, folders):
     ],
     ids=str,
 )
-@pytest.mark.slow
 def test_clips_are_cut_as_asked(options, cuts, padded, vae, folders):
     source, out = folders
     write_video(source / "a.mp4", pan(22, 8, 8))
     encode(vae, source, out, frames=1, stride=6)  # What this leaves must go.
-    with pytest.warns(UserWarning, match="being replaced"):
-        report = encode(vae, source, out, **options)
+    report = encode(vae, source, out, force=True, **options)
     found, clip = items(out), read(source / "a.mp4")
     assert [(item["start"], item["frames"]) for item in found] == cuts
     for item, (start, frames) in zip(found, cuts):
@@ -189,7 +187,7 @@ def test_enlarging_and_replacing_are_said(folders, capsys):
     source, out = folders
     photo(24, 24).save(source / "a.png")
     for resolution in (64, 128):
-        assert vaezoo_command("encode", "demo-vae", source, out, "--resolution", resolution) == 0
+        assert vaezoo_command("encode", "demo-vae", source, out, "--resolution", resolution, "--force") == 0
     said = capsys.readouterr().out
     assert said.count("1 enlarged") == 2 and said.count("were replaced") == 1
 
@@ -238,8 +236,8 @@ def test_a_new_link_and_a_tuned_decoder_change_nothing(vae, folders):
     assert ([path.name for path in report.skipped], list(report.ignored)) == (["a.png"], [source / "best"])
     assert [item["source"] for item in items(out)] == ["photos/a.png", "photos/b.png"]
     vae.quant_conv.bias += 1
-    with pytest.warns(UserWarning, match="being replaced"):
-        assert len(encode(vae, source, out).written) == 2
+    with pytest.raises(vaezoo.UsageError, match="another model"):
+        encode(vae, source, out)
 
 
 @pytest.mark.parametrize(

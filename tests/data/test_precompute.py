@@ -99,9 +99,9 @@ def test_only_what_changed_is_redone(folder, encode):
     os.utime(folder / "same size.bmp", ns=(before.st_atime_ns, before.st_mtime_ns))
     os.truncate(folder.parent / "out" / "001.png.safetensors", 1500)
     assert encode() == "2 written, 3 skipped, 0 failed"
-    assert encode("--crop", "top") == "5 written, 0 skipped, 0 failed"
+    assert encode("--force", "--crop", "top") == "5 written, 0 skipped, 0 failed"
     vaezoo.save(small("wan"), folder.parent / "other")
-    assert encode("--crop", "top", model=folder.parent / "other") == "5 written, 0 skipped, 0 failed"
+    assert encode("--force", "--crop", "top", model=folder.parent / "other") == "5 written, 0 skipped, 0 failed"
 
 
 def test_buckets_are_batched_by_shape(folder, encode):
@@ -246,7 +246,7 @@ def test_a_killed_run_and_two_runs_at_once_do_no_harm(folder, encode):
     twins = [subprocess.Popen(arguments, env=environment(), stderr=subprocess.DEVNULL) for _ in range(2)]
     assert [twin.wait() for twin in twins] == [0, 0]
     assert encode() == "0 written, 60 skipped, 0 failed"
-    assert len(list(out.iterdir())) == 60 + 1  # And the index.
+    assert len(vaezoo.LatentDataset(out)) == 60
 
 
 def test_a_dataset_refuses_what_would_train_on_wrong_latents(folder, encode):

@@ -15,6 +15,8 @@ import vaezoo
 from tests.media import pan, photo, write_video
 from tests.zoo import close
 from vaezoo.data import read, write
+from vaezoo.data._pixels import Clip
+from vaezoo.training import _crops
 
 
 def values(frames):
@@ -166,3 +168,101 @@ def test_only_the_listed_formats_are_opened(tmp_path):
     write_video(tmp_path / "a.mp4", pan(2))
     with pytest.raises(vaezoo.MediaError, match="limit of 100"):
         read(tmp_path / "a.mp4", max_pixels=100)
+
+
+def flat(colour, height=32, width=32, frames=2):
+    return [np.full((height, width, 3), colour, np.uint8)] * frames
+
+
+def colour_of(clip):
+    return ((clip[:, 0].mean((1, 2)) + 1) * 127.5).tolist()
+
+
+@pytest.mark.parametrize("colour", [(128, 128, 128), (220, 180, 150), (200, 30, 60)], ids=str)
+def test_hlg_is_brought_to_bt709(colour, tmp_path):
+    """The clip is made by the formulas of BT.2100, with white at 203 of 1,000 nits."""
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]])
+    luma, shown = np.array([0.2627, 0.678, 0.0593]), to_bt2020 @ (np.array(colour) / 255) ** 2.4 * 0.203
+    scene = shown * (luma @ shown) ** (1 / 1.2 - 1)
+    signal = np.where(scene <= 1 / 12, np.sqrt(3 * scene), 0.178833 * np.log(abs(12 * scene - 0.284669)) + 0.559911)
+    with av.open(str(tmp_path / "a.mov"), "w") as container:
+        stream = container.add_stream("libx264", 25, {"qp": "0"})
+        stream.height, stream.width, stream.pix_fmt = 32, 32, "yuv420p10le"
+        context = stream.codec_context
+        context.colorspace, context.color_primaries, context.color_trc, context.color_range = 9, 9, 18, 1
+        frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), signal * 65535, np.uint16), "rgb48le")
+        container.mux(stream.encode(frame.reformat(format="yuv420p10le", dst_colorspace=9, dst_color_range=1)))
+        container.mux(stream.encode())
+    # FFmpeg maps the gamut perceptually, which moves a saturated colour by up to 12. Unconverted, red is 45 off.
+    assert colour_of(read(tmp_path / "a.mov")) == pytest.approx(colour, abs=12 if colour[1] == 30 else 4)
+
+
+def test_an_untagged_clip_is_read_as_ffmpeg_wrote_it_at_any_size(tmp_path):
+    encode_video(tmp_path / "a.mp4", flat((200, 30, 60), 720, 1280), "libx264", "yuv420p")
+    assert colour_of(read(tmp_path / "a.mp4")) == pytest.approx((200, 30, 60), abs=3)
+
+
+def test_pixels_are_made_square(tmp_path):
+    def anamorphic(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    encode_video(tmp_path / "a.mp4", flat(99), "libx264", "yuv420p", prepare=anamorphic)
+    assert read(tmp_path / "a.mp4").shape == (3, 2, 32, 48)
+
+
+@pytest.mark.parametrize(("matrix", "name"), [(8, "YCgCo"), (14, "ICtCp")])
+def test_a_matrix_that_ffmpeg_lacks_is_named(matrix, name, tmp_path):
+    encode_video(
+        tmp_path / "a.mp4",
+        flat(99),
+        "libx264",
+        "yuv420p",
+        prepare=lambda s: setattr(s.codec_context, "colorspace", matrix),
+    )
+    with pytest.raises(vaezoo.MediaError, match=name):
+        read(tmp_path / "a.mp4")
+
+
+@pytest.mark.parametrize(("name", "fps"), [("a.gif", 30), ("a.gif", 50), ("a.gif", 16), ("a.webp", 60), ("a.png", 24)])
+def test_an_animation_keeps_its_rate(name, fps, tmp_path):
+    write(tmp_path / name, values(greys(30)), fps=fps)
+    assert Clip(tmp_path / name, 1 << 20, None).rate() == pytest.approx(fps, rel=0.005)
+    assert numbers(read(tmp_path / name, fps=fps)) == list(range(30))
+
+
+def test_delays_that_browsers_ignore_are_neither_written_nor_taken_literally(tmp_path):
+    with pytest.raises(vaezoo.UsageError, match="up to 50 frames"):
+        write(tmp_path / "a.gif", values(greys(3)), fps=60)
+    first, *rest = map(Image.fromarray, greys(3))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=rest, duration=10)
+    assert numbers(read(tmp_path / "a.gif", fps=10)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm"])
+def test_odd_sides_are_written_as_browsers_play_them(name, tmp_path):
+    write(tmp_path / name, clip := values(pan(3, 65, 63)))
+    with av.open(str(tmp_path / name)) as container:
+        assert container.streams.video[0].pix_fmt == "yuv420p"
+    assert (read(tmp_path / name) - clip).abs().mean() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mkv", "libx264"), ("a.mp4", "libx264"), ("a.mpg", "mpeg1video"), ("a.avi", "mpeg4")]
+)
+def test_a_crop_in_time_lies_within_the_picture(name, codec, tmp_path):
+    """The sound is twice as long, and there is one keyframe."""
+    with av.open(str(tmp_path / name), "w") as container:
+        stream, sound = (
+            container.add_stream(
+                codec, 25, {"g": "999", "b": "2M", "sc_threshold": "999999" if "mpeg" in codec else "0"}
+            ),
+            container.add_stream("mp2", 44100, layout="mono"),
+        )
+        stream.height = stream.width = 32
+        for pixels in greys(25):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 88200), np.int16), "s16", "mono")
+        silence.sample_rate, silence.pts = 44100, 0
+        container.mux([*stream.encode(), *sound.encode(silence), *sound.encode()])
+    for position, first in ((0, 0), (0.5, 10), (0.999, 20)):
+        assert numbers(_crops.read(tmp_path / name, 3, 5, position)) == list(range(first, first + 5))

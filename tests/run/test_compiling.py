@@ -241,3 +241,17 @@ def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     session = onnxruntime.InferenceSession(tmp_path / "decoder.onnx")
     result = session.run(None, {session.get_inputs()[0].name: other.numpy()})[0]
     close(torch.from_numpy(result), first(vae.decoder(other)), 1e-4)
+
+
+@pytest.mark.parametrize("from_outside", [False, True])
+@on("kl", "wan")
+def test_a_hook_that_is_added_after_compiling_fires(kind, from_outside, no_grad):
+    vae = least(kind)
+    decode = torch.compile(vae.decode, backend="eager") if from_outside else vae.compile(backend="eager").decode
+    z = latents(vae, 1)
+    before = decode(z, clamp=False)
+    for shift in (1, 2):
+        handle = vae.decoder.conv_out.register_forward_hook(lambda module, inputs, y, shift=shift: y + shift)
+        close(decode(z, clamp=False), before + shift)
+        handle.remove()
+    close(decode(z, clamp=False), before)

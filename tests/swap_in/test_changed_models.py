@@ -11,7 +11,7 @@ from torch import nn
 import vaezoo
 import vaezoo.diffusers as ours
 from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, stock
-from tests.zoo import close, latents, pixels, small
+from tests.zoo import close, latents, oracle, pixels, small
 
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 
@@ -224,3 +224,28 @@ def test_load_gives_the_class_that_pipelines_take():
     assert (type(vae), vae.dtype, len(vae.config.latents_mean)) == (ours.AutoencoderKLWan, torch.bfloat16, 16)
     with pytest.raises(vaezoo.UsageError, match="no swap-in for TAEHV"):
         ours.swap(small("taehv"))
+
+
+def test_what_a_trainer_keeps_on_the_model_comes_along():
+    theirs = oracle(small("wan"))
+    theirs.register_buffer("mean", torch.ones(3))
+    theirs.decoder.register_buffer("scratch", torch.ones(2), persistent=False)
+    theirs.gain, theirs.note = torch.nn.Parameter(torch.ones(())), "mine"
+    ours = vaezoo.diffusers.swap(theirs)
+    assert ours.state_dict().keys() == theirs.state_dict().keys()
+    assert (ours.gain is theirs.gain, ours.note, ours.double().decoder.scratch.dtype) == (True, "mine", torch.float64)
+
+
+def test_the_models_budget_reaches_every_call(no_grad):
+    vae = vaezoo.diffusers.swap(oracle(small("wan")))
+    x, z = pixels(vae), latents(vae)
+    vae.set_max_memory(1)
+    for call in (
+        lambda: next(vae.decode_stream(z)),
+        lambda: vae.decode_step(z, {}),
+        lambda: vae.encode_step(x, {}),
+        lambda: vae.estimate_memory("decode", z.shape),
+        lambda: vae.explain("encode", x.shape),
+    ):
+        with pytest.raises(vaezoo.BudgetError):
+            call()

@@ -1,4 +1,4 @@
-"""`vaezoo finetune`, and examples/finetune.py, which calls it."""
+"""`vaezoo finetune`."""
 
 import json
 import os
@@ -12,12 +12,14 @@ from PIL import Image
 
 import vaezoo
 from tests.conftest import ROOT
-from tests.media import pan, photo, vaezoo_command, write_video
+from tests.media import contents, pan, photo, vaezoo_command, write_video
 from tests.processes import command, environment, python
-from tests.zoo import close, every_family, small
+from tests.zoo import close, every_family, pixels, small
 from vaezoo._registry import DATA
 from vaezoo.data import read
 from vaezoo.training import psnr
+from vaezoo.training._recipe import _update_average
+from vaezoo.training._statistics import with_measured_statistics
 
 
 def arguments(tmp_path, kind, out):
@@ -29,7 +31,7 @@ def arguments(tmp_path, kind, out):
         write_video(data / "clip.mp4", pan(12))
         vaezoo.save(small(kind), tmp_path / "start")
     return [
-        "examples/finetune.py",
+        *("-m", "vaezoo", "finetune", "--perceptual=none"),
         tmp_path / "start",
         data,
         tmp_path / out,
@@ -50,7 +52,7 @@ def same_runs(folder, other, tolerance):
 
 
 def finetune(tmp_path, kind, *more, out="out"):
-    return vaezoo_command("finetune", *arguments(tmp_path, kind, out)[1:], "--perceptual=none", *more)
+    return vaezoo_command(*arguments(tmp_path, kind, out)[2:], *more)
 
 
 def metrics(folder):
@@ -129,7 +131,7 @@ def test_the_saved_model_is_the_average_and_a_finished_run_can_go_on(tmp_path):
     assert not torch.equal(*weights)
     close(
         vaezoo.load(tmp_path / "out" / "model.safetensors").decoder.conv_out.weight,
-        0.75 * weights[0] + 0.25 * weights[1],
+        2 / 11 * weights[0] + 9 / 11 * weights[1],  # The decay after one update is (1 + 1) / (10 + 1).
         1e-7,
     )
     assert [line["step"] for line in metrics(tmp_path / "out")] == [0, 1, 2]
@@ -178,9 +180,78 @@ def test_a_full_disk_gets_one_line_and_keeps_the_last_state(tmp_path, capsys, mo
     assert torch.load(tmp_path / "out" / "state.pt")["step"] == 1
 
 
-def test_a_run_of_the_example_script_resumes_with_its_own_loss(tmp_path, monkeypatch):
+def test_a_run_resumes_with_its_own_loss(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT / "tests" / "fixtures")
     shutil.copytree("run-v1", tmp_path / "run")
     settings = ["--steps=2", "--size=8", "--frames=5", "--batch-size=1"]
     assert vaezoo_command("finetune", "model-v1-folder", "media", tmp_path / "run", *settings) == 0
     assert torch.load(tmp_path / "run" / "state.pt")["settings"]["perceptual"] == "none"
+
+
+def test_the_average_warms_up_to_its_decay():
+    averages = [torch.zeros(3)]
+    _update_average(0.75, averages, [torch.ones(3)], 1000)
+    close(averages[0], torch.full((3,), 0.25))
+
+
+@pytest.mark.parametrize("damage", [float("nan"), 1e38])
+def test_a_diverged_step_keeps_the_last_good_model(damage, tmp_path, capsys, monkeypatch):
+    assert finetune(tmp_path, "kl", "--steps=1") == 0
+    before = contents(tmp_path / "out")
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: self.param_groups[0]["params"][0].data.fill_(damage))
+    assert finetune(tmp_path, "kl", "--steps=2") == 1
+    assert "not finite" in capsys.readouterr().err and contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"), [("edit", "same.bmp"), ("validation", "validation files"), ("model", "other weights")]
+)
+def test_a_run_does_not_resume_on_other_inputs(change, words, tmp_path, capsys):
+    arguments(tmp_path, "kl", "")
+    for name, shift in (("data/same.bmp", 0), ("one/a.bmp", 1), ("two/a.bmp", 2)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        photo(shift=shift).save(tmp_path / name)
+    assert finetune(tmp_path, "kl", "--steps=1", "--validation", tmp_path / "one") == 0
+    os.utime(tmp_path / "data" / "1.png")
+    assert finetune(tmp_path, "kl", "--steps=2", "--validation", tmp_path / "one") == 0
+    if change == "edit":
+        photo(shift=5).save(tmp_path / "data" / "same.bmp")
+    if change == "model":
+        vaezoo.save(small("wan"), tmp_path / "start")
+    validation = tmp_path / ("two" if change == "validation" else "one")
+    assert finetune(tmp_path, "kl", "--steps=3", "--validation", validation) == 1
+    assert words in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_run_that_was_killed_before_it_wrote_its_model_writes_it(tmp_path):
+    assert finetune(tmp_path, "kl", "--steps=1") == 0
+    earlier = (model := tmp_path / "out" / "model.safetensors").read_bytes()
+    assert finetune(tmp_path, "kl", "--steps=2") == 0
+    model.write_bytes(earlier)
+    assert finetune(tmp_path, "kl", "--steps=2") == 0
+    torch.testing.assert_close(vaezoo.load(model).state_dict(), torch.load(tmp_path / "out" / "state.pt")["model"])
+
+
+@pytest.mark.parametrize("kind", ["kl", "wan", "flux2", "ltx", "dc", "hunyuan"])
+def test_measured_statistics_normalise_the_latents(kind, tmp_path, no_grad):
+    x = pixels(vae := small(kind), 5)
+    vaezoo.save(with_measured_statistics(vae, x.split(1)), tmp_path)
+    z = vaezoo.load(tmp_path).normalize(vae.encode(x).mode())
+    assert z.std().item() == pytest.approx(1, abs=0.01)
+
+
+def test_a_fresh_model_gets_its_own_statistics(tmp_path):
+    data = arguments(tmp_path, "kl", "")[5]
+    options = ["--fresh", "--steps=1", "--size=16", "--frames=1", "--perceptual=none"]
+    assert vaezoo_command("finetune", "demo-vae", data, tmp_path / "out", *options) == 0
+    own, published = (vaezoo.inspect(model).config for model in (tmp_path / "out" / "model.safetensors", "demo-vae"))
+    assert max(own["latents_std"]) < min(published["latents_std"])
+
+
+@pytest.mark.parametrize(
+    "option", [f"--seed={2**64}", "--device=meta", "--lr=nan", "--ema=1", "--steps=0", "--workers=-1"]
+)
+def test_a_bad_option_gets_one_line(option, tmp_path, capsys):
+    assert finetune(tmp_path, "kl", option) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert option[2:].partition("=")[0] in line and not (tmp_path / "out").exists()

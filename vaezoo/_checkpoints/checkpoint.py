@@ -11,12 +11,14 @@ from .._arch import Arch
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError
 from .._families.family import arch_of
-from .._registry import RECORDS
+from .._registry import RECORDS, Record
 from .._run.network import HALVES
 from . import mapping, metadata, recognize
 from .files import Container
-from .settings import Claims, settle
+from .settings import Claims, settle, with_statistics_of
 
+_SAME_ENCODER = 0.1
+"""A relative distance that float8 rounding stays within. Stable Diffusion's and SDXL's samples are 0.9 apart."""
 _READS = 24
 """A mapped file is read in this many parts, so that the pages in memory stay a small share of the weights."""
 
@@ -36,13 +38,25 @@ class Checkpoint:
         self.layout = written_as if written_as in family.layouts else family.layout_of(theirs)
         stored = metadata.decode(container.metadata)
         described = family.config_in_metadata(container.metadata, container.tensors)
-        self.model = skeleton(settle(family, self.tensors, claims, stored, described), self.tensors)
+        arch, assumed = settle(family, self.tensors, claims, stored, described)
+        if (assumed or arch.statistics() is None) and (relative := self._published_with_this_encoder(arch)):
+            arch, assumed = with_statistics_of(arch_of(relative.config), arch, claims.overrides), []
+        self.model = skeleton(arch, self.tensors)
         expected = self.model.state_dict()
         optional = (name for name in expected if _is_counter(name) or name in family.zeros_if_absent)
         self._zeros = {name: expected[name] for name in optional if name not in self.tensors}
         check(self.tensors | self._zeros, expected)
         self.candidates = _candidates(self.model, exact=True)
-        self.model._candidates = self.candidates or _candidates(self.model, exact=False)
+        named = claims.like or claims.published
+        self.model._candidates = (named.name,) if named else self.candidates or _candidates(self.model, exact=False)
+        if assumed:
+            self.model._assumed_statistics = {key: getattr(arch, key) for key in assumed}
+            values = ", ".join(f"{key}={getattr(arch, key)!r:.40}" for key in assumed)
+            warnings.warn(
+                f"{claims.label}: its config has no {' or '.join(assumed)}, so the default of {arch.config_class} is "
+                f"assumed ({values}). To choose, pass like= or config=.",
+                stacklevel=2,
+            )
         if others:
             listed = ", ".join(name[:60] for name in others[:20]) + ", and more" * (len(others) > 20)
             warnings.warn(
@@ -60,6 +74,22 @@ class Checkpoint:
             del read, tensor
         self.model.load_state_dict(state, assign=True)
         return self.model.eval()
+
+    def _published_with_this_encoder(self, arch: Arch) -> Record | None:
+        """Fine-tunes mostly keep the encoder, so a few of its values tell whose latents these are."""
+        for record in RECORDS.values():
+            if record.encoder_sample is None:
+                continue
+            model, (name, sample) = arch_of(record.config), record.encoder_sample
+            if (type(model), model.spatial_factor) != (type(arch), arch.spatial_factor):
+                continue
+            published = torch.tensor(sample, device="cpu")
+            in_file = [theirs for theirs, own in self._names.items() if own == name]
+            if in_file and self.tensors[name].shape == published.shape:
+                values = self._container.read(in_file)[in_file[0]].detach().to("cpu", torch.float32)
+                if (values - published).norm() < _SAME_ENCODER * published.norm():
+                    return record
+        return None
 
     def _parts(self) -> Iterator[list[str]]:
         sizes = {name: self._container.tensors[name].nbytes for name in self._names}

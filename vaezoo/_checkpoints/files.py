@@ -105,14 +105,10 @@ def open_file(path: Path, shard: bool = False) -> Container:
             raise CheckpointError(f"is a truncated or damaged {kind} ({cause})") from error
 
 
-def of_mapping(weights: Mapping[str, Any], disposable: bool = False) -> Container:
-    tensors = pickles.flatten(weights)
-    return _container(tensors, lambda names: {name: tensors[name] for name in names}, disposable)
-
-
-def _container(tensors: Mapping[str, Tensor], reader: Reader, disposable: bool = False) -> Container:
+def of_mapping(weights: Mapping[str, Any]) -> Container:
+    tensors = pickles.flatten(weights, Tensor)
     shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items() if _is_real(t)}
-    return Container(shapes, dict.fromkeys(shapes, reader), disposable=disposable)
+    return Container(shapes, dict.fromkeys(shapes, lambda names: {name: tensors[name] for name in names}))
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -129,14 +125,7 @@ def _open_safetensors(path: Path) -> Container:
 
 def _open_pickle(path: Path) -> Container:
     file = pickles.Pickle(path)
-    if not file.mapped:
-        return of_mapping(file.tensors(), disposable=True)
-
-    def reader(names: Sequence[str]) -> dict[str, Tensor]:
-        tensors = file.tensors()  # Mapped anew each time, so that the pages read before are let go.
-        return {name: tensors[name] for name in names}
-
-    return _container(file.tensors(), reader)
+    return Container(file.tensors, dict.fromkeys(file.tensors, file.read), disposable=True)
 
 
 def _open_shards(index: Path) -> Container:

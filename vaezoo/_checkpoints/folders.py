@@ -57,6 +57,15 @@ def find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Foun
     return found._replace(config=unfinished_config(found.weights.parent) or found.config) if ours else found
 
 
+def files_of_model(path: Path) -> list[Path]:
+    """All that loading `path` reads. Empty if it is not on disk."""
+    if not path.exists():
+        return []
+    weights, config = find_on_disk(path, None, None)
+    shards = [weights.parent / name for name in shards_of(weights)] if weights.suffix == ".json" else []
+    return [file for file in (weights, config, *shards) if file is not None]
+
+
 def unfinished_config(folder: Path) -> Path | None:
     """The config of the folder's weights, if a `save` was killed after it had replaced those and before it replaced
     that.

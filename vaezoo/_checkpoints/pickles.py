@@ -1,92 +1,227 @@
-"""torch's pickle containers, read with its weights-only loader. Foreign objects become inert placeholders."""
+"""torch's pickle containers: the zip format, the one before it, and a plain `pickle.dump`.
 
+The unpickler never imports what a file names, and hands it no function of torch. A tensor becomes a note of where
+its bytes lie, and any other object an inert placeholder. So no code from a file runs, on any version of torch.
+"""
+
+import contextlib
+import io
+import math
 import pickle
-import re
-import threading
-import warnings
+import struct
 import zipfile
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from . import recent_pickles
+from .tensorfile import raw_bytes
 
-MAX_FOREIGN = 256
 MAX_DEPTH = 4
-_ALLOWLIST = threading.Lock()  # torch keeps one for the whole process.
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_SYSTEM_MODULES = ("os", "posix", "nt", "sys")
+_STORAGE_DTYPES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "ComplexDoubleStorage": torch.complex128,
+    "ComplexFloatStorage": torch.complex64,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "QInt32Storage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "QInt8Storage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "QUInt8Storage": torch.uint8,
+    "UntypedStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
+
+T = TypeVar("T")
 
 
-class _Placeholder:
-    """Stands in for any class or function that a pickle names. It takes whatever it is given, and does nothing."""
+class _Storage(NamedTuple):
+    key: str
+    dtype: torch.dtype
+    nbytes: int
+    inline: bytes | None = None
+    """`pickle.dump` puts the values into the pickle itself."""
 
-    container: type | None = None
-    """The loader fills only real lists and dicts, so the placeholder of a subclass of one makes a real one."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls.container() if cls.container else super().__new__(cls)
+class _StoredTensor(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
-    def __setstate__(self, state: Any) -> None:
-        pass
+    def span(self) -> int:
+        """The number of elements from its first to its last."""
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides)) if all(self.shape) else 0
 
 
 class Pickle:
     def __init__(self, path: Path) -> None:
-        # torch reads any path that ends in .safetensors as that format, and can only map a file that it has by path.
-        self.path, self.mapped = path, zipfile.is_zipfile(path) and not path.name.endswith(".safetensors")
-        self._is_recent = recent_pickles.protocol_of(path) >= 4
-        self._placeholders: dict[str, type[_Placeholder]] = {}
+        self._path, self._starts, self._compressed = path, dict[str, int](), dict[str, str]()
+        with open(path, "rb") as file:
+            is_zip = file.read(2) == b"PK"
+            file.seek(0)
+            content = self._open_zip(file) if is_zip else _open_legacy(file, self._starts)
+        # A stride of 0 lets a few bytes claim any shape. Such a tensor counts as absent.
+        self._stored = {
+            name: stored
+            for name, stored in flatten(content, _StoredTensor).items()
+            if math.prod(stored.shape) * stored.dtype.itemsize <= stored.storage.nbytes
+        }
+        for name, stored in self._stored.items():
+            if min(stored.offset, *stored.shape, *stored.strides, 0) < 0 or len(stored.shape) != len(stored.strides):
+                raise ValueError(f"{name} has no valid shape")
+            if (stored.offset + stored.span()) * stored.dtype.itemsize > stored.storage.nbytes:
+                raise ValueError(f"{name} lies outside its storage")
+        self.tensors = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in self._stored.items()}
+        """On the meta device, each named by its path through nested dicts."""
 
-    def tensors(self) -> dict[str, Tensor]:
-        """Every tensor, named by its path through nested dicts. In a `mapped` file they are read when touched."""
-        if self._is_recent:
-            return flatten(recent_pickles.load(self.path, self.mapped))
-        if self.mapped and not self._placeholders:
-            for name in torch.serialization.get_unsafe_globals_in_checkpoint(self.path)[:MAX_FOREIGN]:
-                self._stand_in(name)
-        for _ in range(MAX_FOREIGN):
-            allowed: Any = [(kind, name) for name, kind in self._placeholders.items()]
-            try:
-                with (
-                    _ALLOWLIST,
-                    torch.serialization.safe_globals(allowed),
-                    warnings.catch_warnings(),
-                    open(self.path, "rb") as file,
-                ):
-                    warnings.simplefilter("ignore")
-                    return flatten(
-                        torch.load(self.path if self.mapped else file, "cpu", weights_only=True, mmap=self.mapped)
-                    )
-            except pickle.UnpicklingError as error:
-                self._learn(str(error))
-        raise CheckpointError(f"holds more than {MAX_FOREIGN} kinds of foreign objects")
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """New tensors, which are nobody else's."""
+        found = {}
+        for name in names:
+            stored = self._stored[name]
+            values = torch.empty(stored.span(), dtype=stored.dtype, device="cpu")
+            with self._values_of(stored.storage) as file:
+                file.seek(stored.offset * stored.dtype.itemsize, io.SEEK_CUR)
+                if values.nbytes and file.readinto(raw_bytes(values).cast("B")) != values.nbytes:
+                    raise CheckpointError(f"is truncated or damaged: it ends within {name}")
+            found[name] = values.as_strided(stored.shape, stored.strides)
+        return found
 
-    def _stand_in(self, name: str) -> None:
-        self._placeholders[name] = type(f"Placeholder{len(self._placeholders)}", (_Placeholder,), {})
+    @contextlib.contextmanager
+    def _values_of(self, storage: _Storage) -> Iterator[Any]:
+        """A file, at the storage's first byte."""
+        if storage.inline is not None:
+            yield io.BytesIO(storage.inline)
+        elif storage.key in self._compressed:
+            with zipfile.ZipFile(self._path) as archive, archive.open(self._compressed[storage.key]) as member:
+                yield member
+        else:
+            with open(self._path, "rb") as file:
+                file.seek(self._starts[storage.key])
+                yield file
 
-    def _learn(self, message: str) -> None:
-        """The loader names one obstacle at a time."""
-        if blocked := re.search(r"GLOBAL (\S+) whose module", message):
-            raise recent_pickles.untrusted(blocked[1])
-        if unknown := re.search(r"Unsupported global: GLOBAL (\S+)", message):
-            name = unknown[1] if "." in unknown[1] else f"builtins.{unknown[1]}"
-            if name not in self._placeholders:
-                return self._stand_in(name)
-        if filled := re.search(r"Can only (append|extend|SETITEM).*Placeholder(\d+)", message):
-            list(self._placeholders.values())[int(filled[2])].container = (
-                OrderedDict if filled[1] == "SETITEM" else list
+    def _open_zip(self, file: IO[bytes]) -> Any:
+        with zipfile.ZipFile(file) as archive:
+            members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            if "constants.pkl" in members:
+                raise CheckpointError("is a TorchScript archive. Save the model's state_dict() instead")
+            if "data.pkl" not in members:
+                raise CheckpointError("is a zip archive, but no PyTorch checkpoint. Unpack it first")
+            if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+                raise CheckpointError("was written on a big-endian machine. Save it there as safetensors")
+            with archive.open(members["data.pkl"]) as main:
+                content = (unpickler := _Unpickler(main)).load()
+        for key, storage in unpickler.storages.items():
+            if (info := members[f"data/{key}"]).file_size < storage.nbytes:
+                raise ValueError(f"the storage {key} is too short")
+            if info.compress_type != zipfile.ZIP_STORED:
+                self._compressed[key] = info.filename
+            file.seek(info.header_offset + 26)  # The local header ends with the lengths of its name and its extras.
+            self._starts[key] = info.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        return content
+
+
+def _open_legacy(file: IO[bytes], starts: dict[str, int]) -> Any:
+    """Five pickles, and then each storage after its length. `starts` gets the storages' positions in the file."""
+    if not isinstance(first := _Unpickler(file).load(), int):
+        return first  # `torch.save` begins with a number, and `pickle.dump` does not.
+    _version, _system = _Unpickler(file).load(), _Unpickler(file).load()
+    if first != _LEGACY_MAGIC:
+        raise ValueError("it begins with a wrong number")
+    content, keys = (unpickler := _Unpickler(file)).load(), _Unpickler(file).load()
+    position = file.tell()
+    for key in keys:
+        starts[key] = position + 8
+        position += 8 + unpickler.storages[key].nbytes
+    if position > file.seek(0, io.SEEK_END) or unpickler.storages.keys() - starts.keys():
+        raise ValueError("it ends within its tensors")
+    return content
+
+
+class _Placeholder(dict[Any, Any]):
+    """Takes whatever a pickle gives it. It is a dict, because some frameworks keep tensors in subclasses of one."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    append = extend = add = __setstate__ = __call__ = __init__
+
+
+def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Any:
+    if any(isinstance(flags, dict) and flags.get("neg") for flags in rest):
+        raise CheckpointError("holds a lazily negated tensor. Call resolve_neg() on it before saving")
+    dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
+    return _StoredTensor(storage, offset, tuple(shape), tuple(strides), dtype)
+
+
+def _inline_storage(data: bytes) -> _Storage:
+    storage = _open_legacy(io.BytesIO(data), starts := dict[str, int]())
+    return storage._replace(inline=data[starts[storage.key] :])
+
+
+_REBUILDERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": lambda items=(): _filled_placeholder(items),
+    "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # How protocol 2 stores bytes.
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, state: rebuild(*arguments),
+    "torch.storage._load_from_bytes": _inline_storage,
+}
+
+
+def _filled_placeholder(items: Any) -> _Placeholder:
+    dict.update(mapping := _Placeholder(), items)
+    return mapping
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, encoding="utf-8", errors="replace")
+        self.storages = dict[str, _Storage]()
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Each name gets a new object, so that a pickle can change nothing that others use."""
+        if module in _SYSTEM_MODULES:
+            raise CheckpointError(
+                f"is a pickle that tries to call {module}.{name}. Nothing was run; do not trust this file"
             )
-            return None
-        cause = message.partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
-        raise CheckpointError(f"is a pickle that torch's weights-only loader refuses ({cause[:120]})")
+        if (rebuild := _REBUILDERS.get(f"{module}.{name}")) is not None:
+            return lambda *arguments: rebuild(*arguments)
+        dtype = _STORAGE_DTYPES.get(name) or vars(torch).get(name)
+        if module.partition(".")[0] == "torch" and isinstance(dtype, torch.dtype):
+            return dtype
+        return type("Placeholder", (_Placeholder,), {})
+
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] != "storage":
+            return identity[1]  # The old format names the class of a pickled module in this way.
+        _, dtype, key, _device, elements, *view = identity
+        if any(view) or elements < 0:
+            raise ValueError("it has a storage of an unknown form")
+        return self.storages.setdefault(key, _Storage(key, dtype, elements * dtype.itemsize))
 
 
-def flatten(value: Any) -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
+def flatten(value: Any, kind: type[T]) -> dict[str, T]:
+    """Every value of that `kind`, named by its path through nested dicts."""
+    found: dict[str, T] = {}
     level, seen = [("", value)], set()
     for _ in range(MAX_DEPTH):
         deeper = []
@@ -94,7 +229,7 @@ def flatten(value: Any) -> dict[str, Tensor]:
             if isinstance(mapping, Mapping) and id(mapping) not in seen:
                 seen.add(id(mapping))
                 entries = [(prefix + key, item) for key, item in mapping.items() if isinstance(key, str)]
-                found |= {name: item for name, item in entries if isinstance(item, Tensor)}
+                found |= {name: item for name, item in entries if isinstance(item, kind)}
                 deeper += [(name + ".", item) for name, item in entries if isinstance(item, Mapping)]
         level = deeper
     return found

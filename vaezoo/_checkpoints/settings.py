@@ -29,8 +29,12 @@ class Claims(NamedTuple):
 
 def settle(
     family: Family, tensors: Mapping[str, Tensor], claims: Claims, stored: Config | None, described: Config | None
-) -> Arch:
-    """`stored` is the config in the metadata of our own files, and `described` what the authors' metadata says."""
+) -> tuple[Arch, list[str]]:
+    """The architecture, and the keys of its statistics that a config lacks, which then have their class's defaults.
+
+    `stored` is the config in the metadata of our own files, and `described` what the authors' metadata says.
+    """
+    missing = list[str]()
     overrides, config = in_our_terms(claims.overrides), claims.config and in_our_terms(claims.config)
     like = claims.like or (None if config else claims.published)
     model = arch_of(like.config) if like else None
@@ -41,12 +45,17 @@ def settle(
     config = overrides if "_class_name" in overrides else config
     if config and "_class_name" in config:
         arch = arch_of(config | overrides)
+        keys = arch.keys()
         if arch.family != family.name:
             raise CheckpointError(f"is of the {family.name} family, but its config is of the {arch.family} family")
-        arch = arch if like else _with_missing_statistics(arch, config | overrides, claims, stored)
+        if not like:
+            arch, missing = _with_missing_statistics(arch, config | overrides, claims, stored)
     else:
         known = (model.to_config() if model else {}) | (described or {}) | (config or {}) | overrides
         arch = inferred(family, tensors, family.archs[0].unknown_statistics | known)
+        # What the caller typed comes before the shapes, so that it has an effect or fails their check.
+        arch = arch_of(arch.to_config() | {key: value for key, value in overrides.items() if value is not None})
+        keys = [key for kind in family.archs for key in kind.keys()]  # noqa: SIM118
         if family.hidden_in_shapes and not known.keys() - {"_class_name"} and Shapes(tensors).has("decoder"):
             warnings.warn(
                 f"{claims.label}: has no config, and shapes do not show {family.hidden_in_shapes}. Those of the "
@@ -55,9 +64,15 @@ def settle(
             )
     if like and model:
         _check_likeness(arch, model, like.name, tensors)
-        statistics = _statistics(model.to_config(), arch) | _statistics(overrides, arch)
-        arch = arch_of(arch.to_config() | statistics)
-    return arch
+        arch = with_statistics_of(model, arch, overrides)
+    is_typed = overrides == claims.overrides and "_diffusers_version" not in overrides  # And not written by a program.
+    if is_typed and (unknown := [key for key in overrides if key not in keys and not str(key).startswith("_")]):
+        raise CheckpointError(f"has no config key {unknown[0]!r:.60}. Its keys are: {', '.join(arch.keys())}")
+    return arch, missing
+
+
+def with_statistics_of(model: Arch, arch: Arch, overrides: Mapping[str, Any]) -> Arch:
+    return arch_of(arch.to_config() | _statistics(model.to_config(), arch) | _statistics(overrides, arch))
 
 
 def inferred(family: Family, tensors: Mapping[str, Tensor], base: Config) -> Arch:
@@ -74,20 +89,14 @@ def _statistics(config: Mapping[str, Any], arch: Arch) -> Config:
     return {key: value for key, value in config.items() if key in arch.statistics_keys}
 
 
-def _with_missing_statistics(arch: Arch, config: Config, claims: Claims, stored: Config | None) -> Arch:
+def _with_missing_statistics(
+    arch: Arch, config: Config, claims: Claims, stored: Config | None
+) -> tuple[Arch, list[str]]:
     """Old configs have no scale. diffusers then uses its class's default, which only fits Stable Diffusion."""
     missing = [key for key in arch.unknown_statistics if key not in config and key in arch.keys()]  # noqa: SIM118
-    if not missing:
-        return arch
-    if known := stored or (claims.published and arch_of(claims.published.config).to_config()):
-        return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch))
-    values = ", ".join(f"{key}={getattr(arch, key)!r:.40}" for key in missing)
-    warnings.warn(
-        f"{claims.label}: its config has no {' or '.join(missing)}, so the default of {arch.config_class} is assumed "
-        f"({values}). To choose, pass like= or config=.",
-        stacklevel=2,
-    )
-    return arch
+    if missing and (known := stored or (claims.published and arch_of(claims.published.config).to_config())):
+        return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch)), []
+    return arch, missing
 
 
 def _check_likeness(arch: Arch, model: Arch, name: str, tensors: Mapping[str, Tensor]) -> None:

@@ -1,13 +1,12 @@
-"""The command line."""
+"""The command line. It only parses: the code that uses a value checks its range."""
 
 import argparse
-import math
 from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
+from ..data._options import CROPS, MAX_PIXELS
 
-MAX_PIXELS = 100_000_000
 PERCEPTUAL = ("dino", "lpips", "none")
 
 
@@ -35,19 +34,20 @@ def parser() -> argparse.ArgumentParser:
             "train a model on a folder of pictures and clips; the same command resumes",
         ),
     ):
-        # The example script has always taken a unique start of a flag, and it hands its flags to finetune.
         sub = commands.add_parser(
-            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=name == "finetune"
+            name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
         )
         sub.set_defaults(module=module)
         declare(sub)
+        if name not in ("list", "check"):
+            _outputs(sub)
     return top
 
 
 def _check(sub: argparse.ArgumentParser) -> None:
     _model(sub, runs=False)
     sub.add_argument("photograph", type=Path, nargs="?", metavar="PHOTOGRAPH", help="default: a bundled one")
-    sub.add_argument("--size", type=_count, default=256, metavar="N", help="the side to resize it to (default: 256)")
+    sub.add_argument("--size", type=int, default=256, metavar="N", help="the side to resize it to (default: 256)")
     sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -85,13 +85,13 @@ def _encode(sub: argparse.ArgumentParser) -> None:
     add("input", type=Path, metavar="INPUT_DIR", help="a folder or one file; a.txt is the caption of a.jpg")
     add("output", type=Path, metavar="OUTPUT_DIR")
     add("--flip", action="store_true", help="also store the mirror image's latents; each read picks one")
-    add("--mask", action="store_true", help="also store alpha, at the latents' size")
-    add("--batch-size", type=_count, metavar="N", help="pictures per pass (default: 8, and 1 on a CPU)")
-    add("--workers", type=_count, default=4, metavar="N", help="threads that read files (default: 4)")
+    add("--mask", action="store_true", help="also store alpha or a-masklabel.png, at the latents' size")
+    add("--batch-size", type=int, metavar="N", help="pictures per pass (default: 8, and 1 on a CPU)")
+    add("--workers", type=int, default=4, metavar="N", help="threads that read files (default: 4)")
     _sizing(sub)
     add = _reading(sub, several_lengths=True).add_argument
-    add("--stride", type=_count, metavar="N", help="cut each clip into windows of --frames that start N frames apart")
-    add("--min-frames", type=_count, metavar="N", help="leave out shorter clips and shorter last windows")
+    add("--stride", type=int, metavar="N", help="cut each clip into windows of --frames that start N frames apart")
+    add("--min-frames", type=int, metavar="N", help="leave out shorter clips and shorter last windows")
     add("--trim", action="store_true", help="cut down to a valid length, instead of repeating the last frame")
 
 
@@ -122,31 +122,32 @@ def _finetune(sub: argparse.ArgumentParser) -> None:
     add("--like", metavar="NAME", help="the published model that a lone file is like")
     add("--fresh", action="store_true", help="start from random weights; MODEL is then a name")
     add("--decoder-only", action="store_true", help="freeze the encoder, so that the latents stay as they are")
-    add("--steps", type=_count, default=1000, metavar="N", help="raise it to go on with a finished run (default: 1000)")
-    add("--lr", type=_weight, default=1e-5, help="the peak learning rate (default: 1e-5)")
-    add("--ema", type=_decay, metavar="DECAY", help="save and validate an average of the weights, such as with 0.999")
+    add("--steps", type=int, default=1000, metavar="N", help="raise it to go on with a finished run (default: 1000)")
+    add("--lr", type=float, default=1e-5, help="the peak learning rate (default: 1e-5)")
+    add("--ema", type=float, metavar="DECAY", help="save and validate an average of the weights, such as with 0.999")
     add("--seed", type=int, default=0)
     add = sub.add_argument_group("data").add_argument
+    _exclude(add)
     add("--validation", type=Path, metavar="FOLDER", help="default: every tenth file of DATA, up to 8, is held out")
-    add("--batch-size", type=_count, default=4, metavar="N", help="pictures, or frames of clips, per pass (default: 4)")
-    add("--accumulate", type=_count, default=1, metavar="N", help="passes per step and process (default: 1)")
-    add("--size", type=_side, default=256, metavar="N", help="the side of the crops (default: 256)")
-    add("--frames", type=_side, default=9, metavar="N", help="the length of the clips, for a video model (default: 9)")
+    add("--batch-size", type=int, default=4, metavar="N", help="pictures, or frames of clips, per pass (default: 4)")
+    add("--accumulate", type=int, default=1, metavar="N", help="passes per step and process (default: 1)")
+    add("--size", type=int, default=256, metavar="N", help="the side of the crops (default: 256)")
+    add("--frames", type=int, default=9, metavar="N", help="the length of the clips, for a video model (default: 9)")
     add("--augment", action="store_true", help="vary scale, direction and colour")
     add = sub.add_argument_group("loss").add_argument
     add("--loss", choices=["l1", "l2"], default="l1", help="the error of the pixels (default: l1)")
     add(
         "--kl-weight",
-        type=_weight,
+        type=float,
         default=1e-6,
         metavar="WEIGHT",
         help="against that error summed over a sample (default: 1e-6)",
     )
     add("--perceptual", choices=PERCEPTUAL, help="default: dino, or that of the run that is resumed")
-    add("--perceptual-weight", type=_weight, default=0.1, metavar="WEIGHT", help="default: 0.1")
+    add("--perceptual-weight", type=float, default=0.1, metavar="WEIGHT", help="default: 0.1")
     add(
         "--adversarial",
-        type=_weight,
+        type=float,
         default=0.0,
         metavar="WEIGHT",
         help="train against a patch discriminator, such as with 0.1",
@@ -163,10 +164,8 @@ def _finetune(sub: argparse.ArgumentParser) -> None:
     add("--bf16", action="store_true", help="compute in bfloat16, with autocast")
     add("--checkpointing", action="store_true", help="save memory by recomputing activations")
     add("--compile", action="store_true", help="use torch.compile")
-    add(
-        "--save-every", type=_count, default=200, metavar="N", help="steps between saving and validating (default: 200)"
-    )
-    add("--workers", type=_whole, default=0, metavar="N", help="processes that read files (default: 0)")
+    add("--save-every", type=int, default=200, metavar="N", help="steps between saving and validating (default: 200)")
+    add("--workers", type=int, default=0, metavar="N", help="processes that read files (default: 0)")
 
 
 def _model(sub: argparse.ArgumentParser, runs: bool = True, several: bool = False) -> None:
@@ -179,7 +178,9 @@ def _model(sub: argparse.ArgumentParser, runs: bool = True, several: bool = Fals
     if runs:
         add("--max-memory", metavar="SIZE", help="bound the working memory, as in 2GiB; the result is the same")
         add("--compile", action="store_true", help="use torch.compile")
-        add("--window", type=_counts, metavar="LENGTH,STRIDE", help="HunyuanVideo 1's windows in time (default: 16,12)")
+        add(
+            "--window", type=_lengths, metavar="LENGTH,STRIDE", help="HunyuanVideo 1's windows in time (default: 16,12)"
+        )
 
 
 def _sizing(sub: argparse.ArgumentParser) -> None:
@@ -187,19 +188,17 @@ def _sizing(sub: argparse.ArgumentParser) -> None:
     either = group.add_mutually_exclusive_group().add_argument
     either(
         "--resolution",
-        type=_count,
+        type=int,
         metavar="N",
         help="resize to about N by N pixels, in buckets by aspect ratio; at most 16384",
     )
-    either(
-        "--buckets", type=_sizes, metavar="HxW,...", help="resize to the one of these that is nearest in aspect ratio"
-    )
+    either("--buckets", metavar="HxW,...", help="resize to the one of these that is nearest in aspect ratio")
     group.add_argument(
-        "--bucket-step", type=_count, default=64, metavar="N", help="sides of --resolution's buckets (default: 64)"
+        "--bucket-step", type=int, default=64, metavar="N", help="sides of --resolution's buckets (default: 64)"
     )
     group.add_argument(
         "--crop",
-        choices=["center", "top", "random", "none"],
+        choices=CROPS,
         help="what to keep if the shape does not fit; none stretches into a bucket, and else pads "
         "(default: center with buckets, else none)",
     )
@@ -208,19 +207,19 @@ def _sizing(sub: argparse.ArgumentParser) -> None:
 def _reading(sub: argparse.ArgumentParser, several_lengths: bool = False) -> argparse._ArgumentGroup:
     group = sub.add_argument_group("reading")
     add = group.add_argument
+    _exclude(add)
     if several_lengths:
         add(
             "--frames",
-            type=_counts,
             metavar="N,...",
             help="take a clip's first N frames; of several N, the most that fit",
         )
     else:
-        add("--frames", type=_count, metavar="N", help="take only a clip's first N frames")
-    add("--fps", type=_rate, help="resample clips to this rate (default: keep every frame)")
+        add("--frames", type=int, metavar="N", help="take only a clip's first N frames")
+    add("--fps", type=float, help="resample clips to this rate (default: keep every frame)")
     add(
         "--max-pixels",
-        type=_count,
+        type=int,
         default=MAX_PIXELS,
         metavar="N",
         help="refuse larger pictures (default: %(default)s)",
@@ -228,51 +227,19 @@ def _reading(sub: argparse.ArgumentParser, several_lengths: bool = False) -> arg
     return group
 
 
-def _number(text: str, fits: Callable[[float], bool], expected: str) -> float:
-    try:
-        if fits(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+def _outputs(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("--force", action="store_true", help="replace files that are no earlier result of the same job")
 
 
-def _weight(text: str) -> float:
-    return _number(text, lambda n: 0 <= n < math.inf, "a number of at least 0")
+def _exclude(add: Callable[..., object]) -> None:
+    add(
+        "--exclude", action="append", metavar="PATTERN", help="leave out such files, as with 'masks/*'; may be repeated"
+    )
 
 
-def _decay(text: str) -> float:
-    return _number(text, lambda n: 0 <= n < 1, "a number from 0 to below 1, such as 0.999")
-
-
-def _whole(text: str) -> int:
-    return int(_number(text, lambda n: n >= 0 and n.is_integer(), "a whole number of at least 0"))
-
-
-def _side(text: str) -> int:
-    return int(_number(text, lambda n: 1 <= n <= 16384 and n.is_integer(), "a whole number from 1 to 16384"))
-
-
-def _counts(text: str) -> list[int]:
-    return [_count(part.strip()) for part in text.split(",")]
+def _lengths(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
 
 
 def _dtype(text: str) -> str:
     return {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(text, text)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
-def _rate(text: str) -> float:
-    return _number(text, lambda n: 0 < n <= 1000, "frames per second, up to 1000")
-
-
-def _sizes(text: str) -> list[list[int]]:
-    sizes = [[_count(side.strip()) for side in size.split("x")] for size in text.lower().split(",")]
-    if any(len(size) != 2 for size in sizes):
-        raise argparse.ArgumentTypeError(f"expected sizes such as 512x512,448x576, not {text!r}")
-    return sizes

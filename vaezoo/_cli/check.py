@@ -8,15 +8,16 @@ import torch
 
 from .. import _checking
 from .._checking import Finding
-from .._kernels.devices import best_device
-from .._loading import load, usable_device
+from .._loading import computing_device, load
 from .._registry import DATA
+from ..data._options import MAX_SIDE, require_count
 from ..data._pixels import read
 from .report import mebibytes, printable, table
 
 
 def run(args: Namespace) -> int:
-    device = usable_device(args.device or best_device())
+    require_count(MAX_SIDE, size=args.size)
+    device = computing_device(args.device)
     vae = load(args.model, like=args.like, device=device)
     photograph = read(args.photograph or DATA / "sample.jpg", frames=1, channels=vae.pixel_channels).squeeze(1)
     inputs = _checking.inputs_from(vae, photograph, args.size)

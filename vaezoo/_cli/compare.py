@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._kernels.devices import best_device
-from .._loading import inspect, usable_device
+from .._loading import computing_device, inspect
+from .._overwriting import check_stamped_outputs, is_stamped, location_id, model_id, stamp_of
 from ..data import _images, _sources
 from ..data._options import Options
 from ..data._sizing import Sizing
@@ -20,21 +20,27 @@ from .running import READING_OPTIONS, SIZING_OPTIONS, open_model, picked, print_
 
 
 def run(args: Namespace) -> int:
-    options, sources = Options(**picked(args, *SIZING_OPTIONS, *READING_OPTIONS)), _sources.find(args.data)
+    options = Options(**picked(args, *SIZING_OPTIONS, *READING_OPTIONS))
+    sources = _sources.find(args.data, exclude=args.exclude)
+    stamp = stamp_of("compare", [model_id(model) for model in args.models], location_id(args.data), options)
     if args.output:
         _images.check_name(args.output)
-        sources = sources._replace(files=[path for path in sources.files if path.resolve() != args.output.resolve()])
+        if is_stamped(args.output):  # An earlier sheet among the pictures is no source.
+            sources = sources._replace(
+                files=[path for path in sources.files if path.resolve() != args.output.resolve()]
+            )
+        check_stamped_outputs({args.output: stamp}, sources.files, args.models, args.force)
     # One size for all models, so that they are scored on the same pixels.
     sizing = Sizing.of(options, math.lcm(*(inspect(model, like=args.like).spatial_factor for model in args.models)))
     distance = distance_named(args.perceptual)
     if isinstance(distance, torch.nn.Module):
-        distance.to(usable_device(args.device or best_device()))
+        distance.to(computing_device(args.device))
     comparison = Comparison(args.models, functools.partial(open_model, args), sources, options, sizing, distance)
     rows = comparison.rows()
     for path, cause in comparison.failed.items():
         print_failure(path, cause)
     if rows and args.output:
-        comparison.write_sheet(args.output)
+        comparison.write_sheet(args.output, stamp)
     print(json.dumps(rows, indent=2) if args.json else printable(_table(rows, distance is not None)))
     return int(bool(comparison.failed) or not rows)
 

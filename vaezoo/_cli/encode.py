@@ -16,7 +16,7 @@ from .running import MODEL_OPTIONS, READING_OPTIONS, SIZING_OPTIONS, picked, pri
 
 def run(args: Namespace) -> int:
     rank, world = ranks.rank_and_world()
-    own = ("flip", "mask", "stride", "min_frames", "trim", "batch_size", "workers")
+    own = ("flip", "mask", "stride", "min_frames", "trim", "batch_size", "workers", "exclude", "force")
     options = picked(args, *MODEL_OPTIONS, *SIZING_OPTIONS, *READING_OPTIONS, *own)
     keep_freed_memory()
     with ranks.joined("gloo") as together:

@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from .._errors import NotFoundError, UsageError
+from .._overwriting import check_stamped_outputs, location_id, model_id, stamp_of
 from .._registry import DATA
 from ..data import _images, _sources
 from ..data._media import VIDEOS, failing_alone
@@ -27,11 +28,16 @@ Result = dict[str, Any]
 
 def run(args: Namespace) -> int:
     source, options = args.input or DATA / "sample.jpg", Options(**picked(args, *READING_OPTIONS))
-    jobs = _jobs(source, args.output)
+    jobs = _jobs(source, args.output, args.exclude)
+    settings = model_id(args.model), options.frames, options.fps, args.side_by_side
+    stamps = {output: stamp_of("roundtrip", location_id(path), settings) for _, path, output in jobs if output}
+    check_stamped_outputs(stamps, [path for _, path, _ in jobs], [args.model], args.force)
     codec, results = open_model(args, args.model), []
     for name, path, output in tqdm(jobs, unit="file", disable=len(jobs) == 1 or None):
         with failing_alone(functools.partial(print_failure, path)):
-            measured = _measure(RoundTrip(codec, path, name, options), output, args.side_by_side)
+            measured = _measure(
+                RoundTrip(codec, path, name, options), output, args.side_by_side, stamps[output] if output else ""
+            )
             results.append({"file": name, "output": output and str(output), **measured})
     done = {result["file"] for result in results}
     failed = [name for name, _, _ in jobs if name not in done]
@@ -51,14 +57,14 @@ def run(args: Namespace) -> int:
     return 1 if failed else 0
 
 
-def _jobs(source: Path, output: Path | None) -> list[tuple[str, Path, Path | None]]:
+def _jobs(source: Path, output: Path | None, exclude: list[str] | None) -> list[tuple[str, Path, Path | None]]:
     """Each file's name, path and output. Mistakes show here, before a model is downloaded."""
     if not source.exists():
         raise NotFoundError(f"{source}: there is no such file or folder.")
-    if output is not None and output.resolve() == source.resolve():
-        raise UsageError(f"{output}: is the input, which would be lost. Choose another output.")
+    if output is not None and source.is_dir() and output.resolve() == source.resolve():
+        raise UsageError(f"{output}: is the input, where the results would count as sources. Choose another output.")
     if source.is_dir():
-        found = _sources.find(source, output)
+        found = _sources.find(source, output, exclude)
         files = [(found.name(path), path) for path in found.files]
         for path in (path for path, reason in found.ignored.items() if "plug-in" in reason):
             print_failure(path, found.ignored[path])
@@ -81,17 +87,17 @@ def _ending(path: Path) -> str:
     return ".png"
 
 
-def _measure(trip: RoundTrip, output: Path | None, side_by_side: bool) -> Result:
+def _measure(trip: RoundTrip, output: Path | None, side_by_side: bool, stamp: str) -> Result:
     quality, held = Quality(), list[torch.Tensor]()
     rate = trip.clip.rate() if trip.clip and output else 25
     streams = output is not None and output.suffix.lower() in VIDEOS
-    with videos().writing(output, rate) if streams else contextlib.nullcontext(held.append) as append:
+    with videos().writing(output, rate, stamp) if streams else contextlib.nullcontext(held.append) as append:
         for x, y in trip:
             quality.add(x, y)
             if output:
                 append(torch.cat([x, y], -1) if side_by_side else y)
     if output and not streams:
-        _images.write(output, torch.cat(held, 1).squeeze(1), rate)
+        _images.write(output, torch.cat(held, 1).squeeze(1), rate, stamp)
     scores = {"psnr": quality.psnr, "ssim": quality.ssim}
     return {"size": trip.size, "latent_shape": trip.latent_shape, **scores, "seconds": trip.seconds}
 

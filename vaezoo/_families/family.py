@@ -29,8 +29,13 @@ class Family:
     layout_of: Callable[[Names], str]
     infer: Callable[[Shapes, Config], Config]
     """All the config that shapes show. It is given what is known otherwise."""
-    comfyui: Callable[[Arch], str]
-    """The layout that ComfyUI reads."""
+    comfyui: Callable[[Arch], str] | None
+    """The layout that ComfyUI reads. None if it lacks the family."""
+    comfyui_extras: Callable[[Mapping[str, Tensor], Names], dict[str, Tensor]] = lambda weights, candidates: {}
+    """The tensors that ComfyUI needs beside the weights, given the published models that these could be.
+
+    It raises if ComfyUI would take the weights for another model's.
+    """
     reading: Callable[[Names], Layout] | None = None
     """Every renaming that a file may need, if that is more than the first of `layouts`."""
     outside_halves: tuple[str, ...] = ("quant_conv", "post_quant_conv")

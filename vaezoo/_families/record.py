@@ -28,6 +28,8 @@ class Record:
     previews: tuple[str, ...] = ()
     """The models whose normalised latents this one decodes."""
     advice_if_gated: str = ""
+    encoder_sample: tuple[str, tuple[float, ...]] | None = None
+    """One small tensor of the trained encoder, by which a file without a config is known to have these latents."""
 
     @property
     def card(self) -> str | None:

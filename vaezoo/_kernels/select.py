@@ -14,7 +14,7 @@ import torch
 from .._errors import UsageError, missing_extra
 from .cpu import CPU, CPU_FOR_COMPILERS, processor
 from .interface import Backend
-from .tensors import autocast_dtype
+from .tensors import autocast_dtype, is_transformed
 from .torch import FOR_COMPILERS, TORCH
 
 NAMES = ("torch", "cpu", "triton")
@@ -67,6 +67,8 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
         return Selection(TORCH)
     if torch.compiler.is_compiling():
         return Selection(CPU_FOR_COMPILERS if device.type == "cpu" else FOR_COMPILERS)
+    if is_transformed():
+        return Selection(TORCH, "a transform of torch.func or forward-mode autograd is active")
     name = current_name()
     if name == "triton" or (name is None and device.type == "cuda"):
         return _triton_or_torch(device, dtype, was_named=name is not None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -81,9 +82,14 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def is_transformed() -> bool:
+    """True under a `torch.func` transform or forward-mode autograd, which follow only torch's plain operations."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def is_eager(x: Tensor) -> bool:
     """True if operations on `x` simply run: no tracer, tensor subclass or `torch.func` transform is involved."""
-    return not is_traced() and type(x) in (Tensor, nn.Parameter) and torch.func.debug_unwrap(x) is x
+    return not is_traced() and type(x) in (Tensor, nn.Parameter) and not is_transformed()
 
 
 def may_overwrite(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .._cache import Cache
 from .._kernels import select
-from .._kernels.tensors import is_traced
+from .._kernels.tensors import is_traced, is_transformed
 from .calling import invoke
 from .maps import FeatureMap, computed, entering, graph_of, like
 from .offloading import fetched, is_offloaded
@@ -92,6 +92,8 @@ def recompute(fn: Callable[..., Any], *inputs: Any, offload: bool = False, **key
     The entries of a `cache` keyword go in as separate arguments. Inside a dict they would be held by plain reference,
     out of reach of an enclosing checkpoint and of offloading.
     """
+    if not is_traced() and is_transformed():  # torch's checkpoint does not work there.
+        return fn(*inputs, **keywords)
     cache: Cache | None = keywords.get("cache")
     streams, keys, count, traced = cache is not None, list(cache or ()), len(inputs), is_traced()
     others = {name: value for name, value in keywords.items() if not (streams and name == "cache")}

@@ -46,9 +46,10 @@ def is_ordinary(module: nn.Module, *kinds: type) -> bool:
 
 
 def has_own_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+    # Only in this form does Dynamo guard on them. Otherwise a hook that is added after compiling would never fire.
+    own = module.__dict__
+    forward = len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"])
+    return forward + len(own["_backward_hooks"]) + len(own["_backward_pre_hooks"]) > 0
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -57,7 +58,7 @@ def has_hooks(module: nn.Module) -> bool:
     every = nn.modules.module
     for hooks in (every._global_forward_hooks, every._global_forward_pre_hooks, every._global_backward_hooks):
         # torch's own counters hook every module, only to label their figures.
-        if hooks and not all(_is_torchs_own(hook) for hook in hooks.values()):
+        if len(hooks) > 0 and not all(_is_torchs_own(hook) for hook in hooks.values()):
             return True
     return False
 

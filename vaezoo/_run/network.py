@@ -13,8 +13,8 @@ from .._cache import Cache
 from .._chunking import Direction, Timing
 from .._errors import UsageError
 from .._kernels.select import Selection, select
-from .._kernels.tensors import is_traced
-from .._latents import Statistics
+from .._kernels.tensors import is_traced, is_transformed
+from .._latents import Statistics, require_generators
 from .._ops import FeatureMap, mapped
 from .._ops.maps import computed, entering
 from .._ops.offloading import execution_device
@@ -44,7 +44,11 @@ class Network(nn.Module):
         nn.Module.__init__(self)  # Not super(): in the swap-in, that would build the network of diffusers too.
         self.arch = arch
         self._candidates: tuple[str, ...] = ()
+        self._assumed_statistics: dict[str, Any] = {}
+        """The config values that are a guess. No file gets them."""
         self._compiled_steps: CompiledSteps | None = None
+        self._max_memory: int | None = None
+        """The budget of the calls that name none."""
         self._checkpointing = self._offload_borders = False
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
@@ -73,6 +77,16 @@ class Network(nn.Module):
 
     def _statistics(self) -> Statistics | None:
         return self.arch.statistics()
+
+    def _store_statistics(self, mean: Tensor, std: Tensor) -> None:
+        """For a family that keeps its statistics among the weights."""
+        raise NotImplementedError
+
+    def _without_assumed_statistics(self) -> dict[str, Any]:
+        """What to write over the config before it is stored. Empty once the user has set other statistics."""
+        config, assumed = self._config(), self._assumed_statistics
+        is_guess = assumed and all(config.get(key) == value for key, value in assumed.items())
+        return self.arch.without_statistics() if is_guess else {}
 
     def _timing(self) -> Timing:
         return self.arch.timing
@@ -123,8 +137,9 @@ class Network(nn.Module):
             raise UsageError(f"This model cannot {direction}: the {half} is absent from its checkpoint.")
         modules = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
         device, dtype = self._placement(direction, x)
+        require_generators(given.get("generator"))
         clamp, stages = clamp and arch.clamps, arch.stage_widths(direction)
-        compiled, selection = None if is_traced() else self._compiled_steps, select(device, dtype)
+        compiled, selection = None if is_traced() or is_transformed() else self._compiled_steps, select(device, dtype)
         if compiled is not None and compiled.cpu_kernels is not None and selection.backend.name == "cpu":
             selection = Selection(compiled.cpu_kernels, compiled=True)
         frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1

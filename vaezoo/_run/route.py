@@ -10,6 +10,7 @@ import torch
 from .._cache import Cache
 from .._errors import UsageError
 from .._kernels import devices
+from .._kernels.tensors import is_transformed
 from . import banded, plans, whole
 from .banded import Bands
 from .budgets import too_small
@@ -44,6 +45,8 @@ def choose_route(request: Request, cache: Cache | None, *, eager: bool = True, s
     demand = next((name for name in ("group", "wrap", "max_memory") if getattr(options, name) is not None), None)
     if demand is not None:
         _refuse_opaque_modules(request, demand)
+        if is_transformed():
+            raise UsageError(f"torch.func and forward-mode autograd cannot follow a call with {demand}. Leave it out.")
         if recording and (options.max_memory is not None or options.group is not None):
             with torch.no_grad():
                 return choose_route(request, cache, streaming=streaming)._replace(defers_gradients=True)

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -12,12 +11,12 @@ import torch
 from torch import Tensor
 
 from .._autoencoder import Autoencoder, checked_options
-from .._checkpoints.tensorfile import raw_bytes
 from .._errors import UsageError
-from .._kernels.devices import best_device
 from .._latents import Posterior
-from .._loading import floating_dtype, load, usable_device
+from .._loading import computing_device, floating_dtype, load, shareable_name
 from .._run.network import HALVES
+from . import _fingerprints
+from ._latent_files import Header
 
 CHUNK = 8
 """Frames after a clip's first: CogVideoX needs this many, and the others do not mind."""
@@ -44,13 +43,18 @@ class Codec:
             if like is not None:
                 raise UsageError("like= is for a model that is given by its path. Pass it to vaezoo.load instead.")
             self.name = model._candidates[0] if len(model._candidates) == 1 else model.arch.config_class
-            place, changes = device and usable_device(device), device or dtype or compile
+            place, changes = device and computing_device(device), device or dtype or compile
             own = bool(changes or any(module.training for module in model.modules()))
             self.vae = copy.deepcopy(model).eval() if own else model
         else:
-            place, own = usable_device(device or best_device()), True
-            self.vae, self.name = load(model, like=like), os.fspath(model)
-        self.fingerprint = _fingerprint(self.vae.state_dict()) if fingerprints else ""
+            place, own = computing_device(device), True
+            self.vae, self.name = load(model, like=like), shareable_name(model)
+        self.paths = [model] if isinstance(model, str | os.PathLike) else []
+        weights = self.vae.state_dict() if fingerprints else {}
+        self.fingerprint = _fingerprints.of_weights(weights)
+        prefixes = tuple(f"{part}." for part in HALVES["encode"])
+        self._uncast_encoder = {name: tensor for name, tensor in weights.items() if name.startswith(prefixes)}
+        self._encoder_fingerprints = dict[torch.dtype, str]()
         if own:
             self.vae.requires_grad_(False).to(place, dtype)
             self.vae.prepack(budget is None)  # Packed weights are memory that a budget does not count.
@@ -62,15 +66,23 @@ class Codec:
             self.vae._windows("encode", self.window)
         self._options: dict[str, Any] = {"max_memory": budget, "output_device": "cpu"}
 
-    @functools.cached_property
-    def encoder_fingerprint(self) -> str:
-        """Of all that decides the latents, in the dtype that it computes in."""
-        prefixes = tuple(f"{part}." for part in HALVES["encode"])
-        return _fingerprint({name: t for name, t in self.vae.state_dict().items() if name.startswith(prefixes)})
+    def encoder_fingerprint(self, dtype: torch.dtype) -> str:
+        """Of all the weights that decide the latents, rounded to the `dtype` that it computes in."""
+        if dtype not in self._encoder_fingerprints:
+            rounded = {name: t.to(dtype) if t.is_floating_point() else t for name, t in self._uncast_encoder.items()}
+            self._encoder_fingerprints[dtype] = _fingerprints.of_weights(rounded)
+        return self._encoder_fingerprints[dtype]
+
+    def has_encoder_of(self, header: Header) -> bool:
+        if header.model_fingerprint == self.fingerprint:
+            return True
+        return header.encoder_fingerprint == self.encoder_fingerprint(getattr(torch, header.settings["dtype"]))
 
     @functools.cached_property
     def statistics(self) -> dict[str, Any] | None:
-        """As JSON has them."""
+        """As JSON has them. None if they are unknown, or only assumed."""
+        if self.vae._without_assumed_statistics():
+            return None
         try:
             known = self.vae._known_statistics(conditioning=False)
         except UsageError:
@@ -121,17 +133,3 @@ class Codec:
 
     def latent_chunks(self, z: Tensor) -> Iterable[Tensor]:
         return z.split(self.vae.arch.timing.sizes("decode", z.shape[2], True, 2) if self.vae.causal else 1, 2)
-
-
-def _fingerprint(weights: dict[str, Tensor]) -> str:
-    """Of the names and the values in float32, so that no layout changes it."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        if tensor.is_meta:
-            raise UsageError(
-                "The model's weights are offloaded, so they cannot be identified. Load it without offloading."
-            )
-        dense = (tensor.float() if tensor.is_floating_point() else tensor).cpu().contiguous()
-        digest.update(name.encode())
-        digest.update(raw_bytes(dense))
-    return digest.hexdigest()

@@ -37,6 +37,7 @@ class LatentDataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         self._folder = Path(folder).expanduser()
         self._sample, self._normalize, self._details = sample, normalize, details
+        self._paths: tuple[Path, ...] = ()
         index = _index.Index(self._folder)
         self._names, self._kinds = index.names(), index.kinds
         self._kind_numbers = [kind for listing in index.listings.values() for kind in listing.kinds]
@@ -47,10 +48,11 @@ class LatentDataset(torch.utils.data.Dataset[Any]):
         if normalize:
             statistics_of(self._kinds[self._kind_numbers[0]].statistics, folder)
 
-    @functools.cached_property
-    def paths(self) -> list[Path]:
-        """The latent files, in order."""
-        return [self._folder / name for name in self._names]
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The latent files, in order. To train on some of them, use `torch.utils.data.Subset`."""
+        self._paths = self._paths or tuple(self._folder / name for name in self._names)
+        return self._paths
 
     @functools.cached_property
     def sources(self) -> list[str]:
@@ -58,14 +60,11 @@ class LatentDataset(torch.utils.data.Dataset[Any]):
         return [source or name.removesuffix(SUFFIX) for name, source in zip(self._names, self._sources)]
 
     def __len__(self) -> int:
-        return len(vars(self).get("paths", self._names))
+        return len(self._names)
 
     def __getitem__(self, index: int) -> Any:
-        # `paths` is built on first use, and a caller may then have edited the list.
-        path = self.paths[index] if "paths" in vars(self) else self._folder / self._names[index]
-        is_as_listed = -len(self._names) <= index < len(self._names) and path == self._folder / self._names[index]
-        file = LatentFile(path)
-        if is_as_listed and _index.Kind.of(file) != self._kinds[self._kind_numbers[index]]:
+        file = LatentFile(self._folder / self._names[index])
+        if _index.Kind.of(file) != self._kinds[self._kind_numbers[index]]:
             with contextlib.suppress(OSError):
                 (self._folder / _index.NAME).unlink()
             raise CheckpointError(

@@ -12,19 +12,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._atomic import naming_write_errors
 from .._errors import MediaError, UsageError
-from . import _cutting, _images, _latent_files, _workers
+from .._overwriting import check_outputs
+from . import _cutting, _fingerprints, _images, _latent_files, _workers
+from ._captions import Captions
 from ._codec import Codec
 from ._items import FLIPPED
 from ._latent_files import Header
+from ._matching import Matching
 from ._media import failing_alone, with_channels
 from ._options import Options
 from ._pixels import Clip, is_clip
 from ._report import Report
+from ._reuse import Reuse
 from ._sizing import Sizing
-from ._sources import Sources, caption_of
+from ._sources import Sources, mask_of
 from ._spool import Spool
-from ._store import Store, fingerprint_of
+from ._store import Store
 
 WAITING_BATCHES = 8
 """With many shapes, batches fill slowly. The fullest is run once this many batches' worth of pictures wait."""
@@ -45,51 +50,61 @@ class Job(NamedTuple):
 
     path: Path
     name: str
-    stat: list[int]
-    fingerprint: str
-    caption: str
-    settings: dict[str, Any]
-    replaces: bool
-    """True if it has latents of another model or other settings."""
+    about: dict[str, Any]
+    """The header's fields that describe the source."""
+    mask: Tensor | None
+    """(1, H, W) in [0, 1], from a file beside the source."""
     views: Tensor | None = None
     """A picture, as `_views` gives it. None for a clip, which is read as it is encoded."""
     original_size: tuple[int, ...] = ()
 
 
 class Encoder:
-    def __init__(
-        self,
-        codec: Codec,
-        options: Options,
-        sources: Sources,
-        output: Path,
-        bar: Any,
-        on_failure: Callable[[Path, str], None] | None,
-    ) -> None:
+    """Building one reads the output folder, and changes nothing."""
+
+    def __init__(self, codec: Codec, options: Options, sources: Sources, captions: Captions, output: Path) -> None:
         if codec.vae.encoder is None:
             raise UsageError(f"{codec.name}: the encoder is absent from this checkpoint.")
         if codec.statistics is None:
             warnings.warn(
                 "the latent statistics are unknown, so these files cannot be normalised. Use --like.", stacklevel=3
             )
-        self._codec, self._options, self._sources = codec, options, sources
-        self._bar, self._on_failure = bar, on_failure
+        self._codec, self._options, self._sources, self._captions = codec, options, sources, captions
         # FLUX.2 packs its latents in patches, which must come out whole.
         self._sizing = Sizing.of(
             options, codec.vae.spatial_factor * math.lcm(*(codec.statistics or {}).get("patch", [1]))
         )
-        self._store = Store(output, codec, map(sources.name, sources.files))
-        self._report, self._frames, self._channels = Report(ignored=dict(sources.ignored)), 0, codec.vae.pixel_channels
+        self._report, self._frames, self._channels = Report(), 0, codec.vae.pixel_channels
         self._prefixes = ["", FLIPPED][: 1 + options.flip]
-        self._settings = _settings(codec, options, self._sizing)
+        self._picture_settings, self._clip_settings = _settings(codec, options, self._sizing)
+        self._store = Store(output, self._fits)
+        self._matching = Matching(self._store, sources)
 
-    def run(self, batch_size: int | None, workers: int) -> Report:
+    def check_outputs(self, force: bool) -> None:
+        objections = self._matching.objections()
+        check_outputs(objections, models=self._codec.paths, objection=objections.get, force=force)
+        self._replaced = {
+            path for path, label in self._matching.labels.items() if objections.keys() & self._store.paths(label.name)
+        }
+
+    def run(
+        self,
+        share: list[Path],
+        is_first_rank: bool,
+        batch_size: int | None,
+        workers: int,
+        bar: Any,
+        on_failure: Callable[[Path, str], None] | None,
+    ) -> Report:
+        self._bar, self._on_failure = bar, on_failure
+        self._reuse = Reuse(self._store, self._matching, self._sources, share, self._report)
+        self._report.ignored |= self._sources.ignored if is_first_rank else {}
+        self._store.prepare(self._matching.labels[path].name for path in share)
         batch_size = batch_size or (1 if self._codec.device.type == "cpu" else 8)
         waiting: dict[tuple[int, ...], list[Job]] = {}
         with _workers.pool(workers) as pool:
-            for path, preparing in _workers.ahead(
-                pool, self._prepare, self._sources.files, max(workers, 2 * batch_size)
-            ):
+            self._reuse.set_aside_stale_items(is_first_rank, pool.map)
+            for path, preparing in _workers.ahead(pool, self._prepare, share, max(workers, 2 * batch_size)):
                 with self._alone(path):
                     if (job := preparing.result()) is None:
                         self._report.skipped.append(path)
@@ -104,33 +119,51 @@ class Encoder:
                     self._encode_pictures(waiting.pop(fullest))
         for jobs in waiting.values():
             self._encode_pictures(jobs)
+        self._reuse.finish()
+        unserved = self._report.failed.keys() | self._report.ignored.keys()
+        self._report.uncaptioned = sorted(set(self._report.uncaptioned) - unserved)
         return self._report
 
+    def _settings_for(self, size: list[int]) -> dict[str, Any]:
+        return self._clip_settings if len(size) == 3 else self._picture_settings
+
+    def _fits(self, header: Header) -> bool:
+        same_settings = (header.statistics, header.settings) == (
+            self._codec.statistics,
+            self._settings_for(header.size),
+        )
+        return same_settings and self._codec.has_encoder_of(header)
+
     def _prepare(self, path: Path) -> Job | None:
-        """Runs in a worker. None if the source's latents are up to date."""
-        status, name, store = path.stat(), self._sources.name(path), self._store
-        if not path.is_file():
-            raise MediaError("is no regular file")
-        stat, caption, moves = [status.st_size, status.st_mtime_ns, status.st_ctime_ns], caption_of(path), is_clip(path)
-        old, settings = store.header(name), self._settings[moves]
-        like_ours = old is not None and store.is_like_ours(old, settings)
-        fingerprint = old.source_fingerprint if old and old.source_stat == stat else fingerprint_of(path)
-        if old and like_ours and old.source_fingerprint == fingerprint and store.has_all_windows(name, old):
-            store.keep_only(name, [0, *old.later_starts])
-            if old.caption != caption:
-                store.recaption(name, old, caption)
-                self._report.recaptioned.append(path)
+        """Runs in a worker. None if there are latents of the source already."""
+        (name, input_id), (stat, fingerprint) = self._matching.labels[path], self._matching.fingerprint(path)
+        caption, mask_file = self._captions.of(path), mask_of(path) if self._options.mask else None
+        about: dict[str, Any] = {
+            "source": name,
+            "input_id": input_id,
+            "source_stat": stat,
+            "source_fingerprint": fingerprint,
+        }
+        about |= {"caption": caption, "mask_fingerprint": mask_file and _fingerprints.of_file(mask_file)}
+        if self._captions.exist and not caption:
+            self._report.uncaptioned.append(path)
+        if self._reuse.serve(path, about):
             return None
-        job = Job(path, name, stat, fingerprint, caption, settings, replaces=old is not None and not like_ours)
-        if moves:
+        job = Job(path, name, about, _images.read_mask(mask_file, self._options.max_pixels) if mask_file else None)
+        if is_clip(path):
             return job
         values = _images.read(path, self._options.max_pixels)
-        return job._replace(views=self._views(values, name), original_size=values.shape[1:])
+        return job._replace(views=self._views(values, job), original_size=values.shape[1:])
 
-    def _views(self, values: Tensor, name: str) -> Tensor:
-        """(views, C, H, W): the picture at its size, and with `flip` its mirror image. With `mask`, alpha follows C."""
-        x = with_channels(values, self._channels)
-        x = self._sizing.fit(torch.cat([x, with_channels(values, 4)[3:]]) if self._options.mask else x, name)
+    def _views(self, values: Tensor, job: Job) -> Tensor:
+        """(views, C, H, W): the picture at its size, and with `flip` its mirror image. With `mask`, that follows C."""
+        if self._options.mask:
+            # A mask weighs the loss, so the colours beneath it stay as they are.
+            colours = with_channels(values if self._channels == 4 else values[:3], self._channels)
+            mask = with_channels(values, 4)[3:] if job.mask is None else _resized_mask(job.mask, values) * 2 - 1
+            x = self._sizing.fit(torch.cat([colours, mask]), job.name)
+        else:
+            x = self._sizing.fit(with_channels(values, self._channels), job.name)
         return torch.stack([x, x.flip(-1)]) if self._options.flip else x[None]
 
     def _masks(self, padded: Tensor) -> Tensor:
@@ -157,8 +190,8 @@ class Encoder:
     def _encode_clip(self, job: Job) -> None:
         clip, timing = Clip(job.path, self._options.max_pixels, self._options.fps), self._codec.vae.arch.timing
         if not (cuts := _cutting.cuts_of(clip, self._options, timing)):
-            self._store.keep_only(job.name, [])
-            self._report.ignored[job.path] = f"is shorter than {self._options.min_frames} frames"
+            self._report.ignored[job.path] = reason = f"is shorter than {self._options.min_frames} frames"
+            self._reuse.withdraw(job.path, f"its source {reason}")
             self._bar.update()
             return
         fps, padded, original = clip.rate(), False, list[int]()
@@ -166,7 +199,7 @@ class Encoder:
         def frames() -> Iterator[Tensor]:
             for values in clip.values(_cutting.frames_needed(cuts)):
                 original[:] = values.shape[1:]
-                yield self._views(values, job.name)
+                yield self._views(values, job)
 
         # The first window's file lists the others, so it is written last.
         with contextlib.ExitStack() as until_the_end:
@@ -198,9 +231,10 @@ class Encoder:
         with contextlib.closing(chunks()) as source:  # type: ignore[type-var]
             for posterior in self._codec.encode_clip(source):
                 for name, part in self._named(posterior._asdict()).items():
-                    if name not in spools:
-                        spools[name] = Spool(scratch.enter_context(self._store.scratch_file()))
-                    spools[name].append(part)
+                    with naming_write_errors(self._store.root):
+                        if name not in spools:
+                            spools[name] = Spool(scratch.enter_context(self._store.scratch_file()))
+                        spools[name].append(part)
         tensors = {name: spool.pieces() for name, spool in spools.items()}
         return size, tensors | (self._named({"mask": self._per_latent_frame(torch.cat(masks, 2))}) if masks else {})
 
@@ -223,17 +257,14 @@ class Encoder:
         header = Header(
             model=self._codec.name,
             model_fingerprint=self._codec.fingerprint,
-            encoder_fingerprint=self._codec.encoder_fingerprint,
+            encoder_fingerprint=self._codec.encoder_fingerprint(self._codec.vae.dtype),
             statistics=self._codec.statistics,
             variational=self._codec.vae.arch.variational,
-            settings=job.settings,
-            source=job.name,
-            source_fingerprint=job.fingerprint,
-            source_stat=job.stat,
-            caption=job.caption,
+            settings=self._settings_for(size),
             original_size=list(job.original_size),
             size=size,
             fps=fps,
+            **job.about,
             **window,
         )
         _latent_files.write(self._store.path(job.name, header.start), header, tensors)
@@ -242,10 +273,8 @@ class Encoder:
         self._store.keep_only(job.name, starts)
         self._report.written.append(job.path)
         self._report.enlarged += [job.path] * self._sizing.place(job.original_size, job.name).is_enlarged
-        self._report.replaced += [job.path] * job.replaces
-        if job.replaces and len(self._report.replaced) == 1:
-            message = f"{self._store.root} holds latents of another model or other settings, which are being replaced."
-            warnings.warn(f"{message} To keep both, use a folder for each.", stacklevel=2)
+        if job.path in self._replaced:
+            self._report.replaced.append(job.path)
         self._bar.update()
 
     def _count_frames(self, frames: int) -> None:
@@ -255,11 +284,19 @@ class Encoder:
     def _alone(self, path: Path) -> contextlib.AbstractContextManager[None]:
         def fail(cause: str) -> None:
             self._report.failed[path] = cause
+            self._reuse.withdraw(path, "its source failed")
             self._bar.update()
             if self._on_failure is not None:
                 self._on_failure(path, cause)
 
         return failing_alone(fail)
+
+
+def _resized_mask(mask: Tensor, picture: Tensor) -> Tensor:
+    (rows, columns), (height, width) = mask.shape[1:], picture.shape[1:]
+    if abs(rows * width - columns * height) > max(height, width):  # More than rounding to whole pixels explains.
+        raise MediaError(f"is {height}x{width}, but its mask is {rows}x{columns}, which has another aspect ratio")
+    return F.interpolate(mask[None], (height, width), mode="bilinear", antialias=True)[0]
 
 
 def _settings(codec: Codec, options: Options, sizing: Sizing) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 from .._errors import CheckpointError, UsageError
 from . import _index, _pixels, _sources
+from ._captions import Captions
 from ._codec import Codec
 from ._encoder import Encoder
-from ._media import MAX_PIXELS, VIDEOS
-from ._options import MAX_COUNT, Options, require_count
+from ._media import VIDEOS
+from ._options import MAX_COUNT, MAX_PIXELS, MAX_WORKERS, Options, require_count
 from ._report import Report
 
-MAX_WORKERS = 1024
 INDEXED_FROM = 1000
 """Files. For fewer, the first `LatentDataset` writes the index in no time."""
 
@@ -40,6 +40,8 @@ def encode(
     trim: bool = False,
     window: tuple[int, int] | None = None,
     max_pixels: int = MAX_PIXELS,
+    exclude: Sequence[str] | None = None,
+    force: bool = False,
     batch_size: int | None = None,
     workers: int = 4,
     max_memory: int | str | None = None,
@@ -54,7 +56,8 @@ def encode(
 ) -> Report:
     """Write a latent file for each picture and clip, with its caption. What is up to date is skipped.
 
-    A file that cannot be used is reported, and the others are still done.
+    A file that cannot be used is reported, and the others are still done. Afterwards, `output` serves exactly the
+    usable sources of `source`, beside the items of other inputs. An item whose source is gone or broken is set aside.
 
     Args:
         vae: A model, which is not changed, or anything that `vaezoo.load` takes.
@@ -66,7 +69,7 @@ def encode(
         crop: "center", "top" or "random". "none" stretches into a bucket, and else pads. The default is "center" with
             buckets, and else "none".
         flip: Also store the posterior of the mirror image.
-        mask: Also store alpha, at the latents' size.
+        mask: Also store a mask, at the latents' size: alpha, or a-masklabel.png for a.png.
         frames: Take at most this many frames of a clip. Of several lengths, the longest that fits is taken.
         fps: Resample clips to this rate.
         stride: Cut each clip into windows of `frames` that start this far apart. Each is an item.
@@ -74,6 +77,8 @@ def encode(
         trim: Cut a clip down to a valid length, instead of repeating its last frame.
         window: For HunyuanVideo 1, as in `vae.encode`. The default is (16, 12).
         max_pixels: A larger picture or frame fails before it is decompressed.
+        exclude: Patterns such as "masks/*", of files or folders at any depth to leave out.
+        force: Replace the latents of another input, model or settings. Without it, they make the call fail at once.
         batch_size: Pictures per pass. The default is 8, and 1 on a CPU.
         workers: Threads that read files.
         max_memory: As in `vae.encode`.
@@ -94,7 +99,11 @@ def encode(
     if not 0 <= rank < world_size:
         raise UsageError(f"rank must be below world_size, which is {world_size}, but it is {rank}.")
     folder = Path(output).expanduser()
-    sources = _sources.find(source, folder)
+    sources = _sources.find(source, folder, exclude)
+    captions = Captions(sources.root, sources.files)
+    for table, has_captions in captions.tables.items():
+        if table in sources.ignored:
+            sources.ignored[table] = "is a table of captions" if has_captions else "has no columns file_name and text"
     if any(path.suffix.lower() in VIDEOS for path in sources.files):
         _pixels.videos()  # A missing extra should show now, and not hours in.
     codec = Codec(
@@ -107,10 +116,12 @@ def encode(
         window=window,
         fingerprints=True,
     )
+    encoder = Encoder(codec, options, sources, captions, folder)
+    encoder.check_outputs(force)
     # All files are shared out, done or not, because which are done changes while the processes start.
-    share = sources._replace(files=sources.files[rank::world_size], ignored=sources.ignored if rank == 0 else {})
-    with tqdm(total=len(share.files), unit="file", disable=not progress, mininterval=1) as bar:
-        report = Encoder(codec, options, share, folder, bar, on_failure).run(batch_size, workers)
+    share = sources.files[rank::world_size]
+    with tqdm(total=len(share), unit="file", disable=not progress, mininterval=1) as bar:
+        report = encoder.run(share, rank == 0, batch_size, workers, bar, on_failure)
     if world_size == 1:
         update_index(folder, len(report.written) + len(report.skipped))
     return report

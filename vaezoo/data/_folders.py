@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from ._latent_files import SUFFIX
+
 Subfolders = Iterable[tuple[str, bool]]
 """The name of each, and whether it is a link."""
 
@@ -34,3 +36,16 @@ def walk(root: Path, visit: Callable[[Path], Subfolders]) -> list[Path]:
 def order(path: Path) -> tuple[tuple[str, ...], str]:
     """A folder's files by name, and then its subfolders."""
     return path.parent.parts, path.name
+
+
+def latent_files_below(root: Path) -> list[Path]:
+    """By their names alone, so damaged files are among them. Empty if there is no such folder."""
+    files = list[Path]()
+
+    def visit(folder: Path) -> Subfolders:
+        entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)] if folder.is_dir() else []
+        files.extend(folder / entry.name for entry in entries if entry.name.endswith(SUFFIX) and not entry.is_dir())
+        return [(entry.name, entry.is_symlink()) for entry in entries if entry.is_dir()]
+
+    walk(root, visit)
+    return sorted(files, key=order)

@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,12 +18,14 @@ from torch import Tensor
 
 from .._atomic import replacing
 from .._errors import MediaError, UsageError, VaezooError
-from ._media import IMAGES, PLUG_INS, Frame, as_rgb, check_size, to_bytes
+from ._media import IMAGES, PLUG_INS, Frame, as_rgb, check_size, to_bytes, with_channels
 
 _ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")
 """The further frames of a JPEG or a TIFF are previews or pages."""
 _FORMATS = (*_ANIMATED, "JPEG", "BMP", "TIFF", "HEIF", "JXL")
 """Pillow goes by a file's content, and would hand some other formats to outside programs."""
+_IGNORED_DELAY = 10
+"""Milliseconds. Browsers show a frame with this delay or less for 100 ms."""
 _SETTINGS_LOCK = threading.Lock()
 _settings_before: list[tuple[Any, int]] = []
 
@@ -52,6 +55,23 @@ def read(path: Path, max_pixels: int) -> Tensor:
         return _values(file)
 
 
+def read_mask(path: Path, max_pixels: int) -> Tensor:
+    """A picture's brightness, as (1, H, W) in [0, 1]."""
+    try:
+        return (with_channels(read(path, max_pixels)[:3], 1) + 1) / 2
+    except MediaError as error:
+        raise MediaError(f"its mask {path.name} {error}") from error
+
+
+def has_ignored_delays(path: Path) -> bool:
+    with _opened(path) as file:
+        for image in ImageSequence.Iterator(file):
+            image.load()
+            if 0 < (image.info.get("duration") or 0) <= _IGNORED_DELAY:
+                return True
+    return False
+
+
 def frames(path: Path, max_pixels: int) -> Iterator[Frame]:
     time = 0.0
     with _opened(path) as file:
@@ -59,7 +79,8 @@ def frames(path: Path, max_pixels: int) -> Iterator[Frame]:
         # An animated PNG may begin with a still for viewers that cannot play it.
         for image in itertools.islice(ImageSequence.Iterator(file), int(file.info.get("default_image", 0)), None):
             check_size(image.height, image.width, max_pixels)
-            values, duration = _values(image), (image.info.get("duration") or 100) / 1000  # 100 ms is as browsers do.
+            values, delay = _values(image), image.info.get("duration") or 0
+            duration = delay / 1000 if delay > _IGNORED_DELAY else 0.1
             yield Frame(time, duration, values.clone)
             time += duration
 
@@ -142,8 +163,8 @@ def check_name(path: Path) -> None:
         raise UsageError(f"{path}: an image's name must end in one of {', '.join(sorted(IMAGES))}.")
 
 
-def write(path: Path, x: Tensor, fps: float = 25) -> None:
-    """A picture, or a clip as an animation."""
+def write(path: Path, x: Tensor, fps: float = 25, stamp: str = "") -> None:
+    """A picture, or a clip as an animation. `stamp` goes into its metadata."""
     check_name(path)
     kind = Image.registered_extensions()[path.suffix.lower()]
     if x.ndim == 4 and kind not in _ANIMATED:
@@ -152,6 +173,34 @@ def write(path: Path, x: Tensor, fps: float = 25) -> None:
     first, *rest = (
         Image.fromarray(one.permute(1, 2, 0).squeeze(2).numpy()) for one in (x.unbind(1) if x.ndim == 4 else [x])
     )
-    animation = {"save_all": True, "append_images": rest, "duration": round(1000 / fps), "loop": 0} if rest else {}
-    with replacing(path) as temporary:
-        first.save(temporary, kind, quality=95, **animation)
+    animation = {"save_all": True, "append_images": rest, "loop": 0} if rest else {}
+    animation |= {"duration": _delays(path, kind, 1 + len(rest), fps)} if rest else {}
+    with replacing(path) as temporary, open(temporary, "w+b") as file:
+        first.save(file, kind, quality=95, **animation, **_metadata(kind, stamp) if stamp else {})
+        if kind == "BMP":  # It has no metadata, and its readers stop after the last pixel.
+            file.write(stamp.encode())
+
+
+def _delays(path: Path, kind: str, frames: int, fps: float) -> list[int]:
+    """In milliseconds. The frames' starts are rounded, and not their delays, so that the error does not add up."""
+    unit = 10 if kind == "GIF" else 1
+    if fps > (fastest := 1000 // (_IGNORED_DELAY + unit)):
+        raise UsageError(
+            f"{path}: browsers play a {kind} file at up to {fastest} frames a second, not {fps:g}. Name it .mp4, or "
+            "lower the rate."
+        )
+    starts = [unit * math.floor(1000 * number / (fps * unit) + 1e-6) for number in range(frames + 1)]
+    return [end - start for start, end in itertools.pairwise(starts)]
+
+
+def _metadata(kind: str, stamp: str) -> dict[str, Any]:
+    """The arguments of Pillow's `save` that store a text."""
+    if kind == "PNG":
+        info = PngImagePlugin.PngInfo()
+        info.add_text("Software", stamp)
+        return {"pnginfo": info}
+    if kind == "GIF":
+        return {"comment": stamp}
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = stamp
+    return {"exif": exif}

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._errors import NotFoundError
 from ._folders import is_hidden, walk
 from ._latent_files import SUFFIX, LatentFile, NotLatents
 
 NAME = ".vaezoo-index"
-VERSION = 1
+VERSION = 2
 MOST_CHECKED = 20_000
 """Up to this many files, each one's size and time are checked.
 
@@ -90,6 +91,8 @@ class Index:
             if entry.is_dir() and not is_hidden(entry.name):
                 new.subfolders.append([entry.name, entry.is_symlink()])
             elif entry.name.endswith(SUFFIX) and not is_hidden(entry.name):
+                if entry.is_symlink() and not entry.is_file():
+                    raise NotFoundError(f"{entry.path}: is a link to a file that does not exist. Mend or remove it.")
                 status, i = entry.stat(), known.get(entry.name)
                 stamp = (status.st_ctime_ns + status.st_mtime_ns + status.st_size) % (1 << 48)
                 with contextlib.suppress(NotLatents):

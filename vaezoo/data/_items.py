@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import UsageError
 from .._latents import Posterior, Statistics
 from ._latent_files import Header, LatentFile
-from ._sizing import placement
+from ._sizing import placement, random_position
 
 FLIPPED = "flipped_"
 """Begins the names of the mirrored picture's tensors."""
@@ -34,7 +34,8 @@ def item_of(file: LatentFile, sample: bool, normalize: bool) -> dict[str, Any]:
 
 def description_of(header: Header, flipped: bool) -> dict[str, Any]:
     resizes, crop = bool(header.settings.get("buckets")), header.settings.get("crop", "none")
-    placed = placement(header.original_size, header.size[-2:], resizes, crop, header.source)
+    position = header.crop_position or random_position(header.source)
+    placed = placement(header.original_size, header.size[-2:], resizes, crop, position)
     return {
         "caption": header.caption,
         "source": header.source,

@@ -7,9 +7,9 @@ import math
 import mmap
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path, PureWindowsPath
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -17,20 +17,25 @@ from torch import Tensor
 from .._atomic import replacing
 from .._checkpoints import tensorfile
 from .._errors import CheckpointError
+from . import _piecewise
 
-VERSION = 2
+VERSION = 3
 SUFFIX = ".safetensors"
 _VERSION_KEY, _CHECKSUMS = "vaezoo.latent_format", "checksums"
+_FIELD_COUNTS = {1: 11, 2: 15, 3: 18}
+"""Each version has this many of the first fields of `Header`."""
 
 
 class NotLatents(CheckpointError):
     """A safetensors file of some other kind."""
 
 
+class NewerLatents(CheckpointError):
+    """A latent file of a later release."""
+
+
 @dataclass(frozen=True)
 class Header:
-    """The fields with a default came with version 2."""
-
     model: str
     model_fingerprint: str
     statistics: dict[str, Any] | None
@@ -49,19 +54,40 @@ class Header:
     start: int = 0
     later_starts: list[int] = field(default_factory=list)
     """In a clip's first window: the starts of the others."""
+    input_id: str | None = None
+    """The `location_id` of the folder that `source` is relative to."""
+    mask_fingerprint: str | None = None
+    """Of the file that `mask` was read from, if that is not the source."""
+    crop_position: list[float] | None = None
+    """Where a random crop lies, once the source has another name than the one that chose it."""
 
 
-def write(path: Path, header: Header, tensors: Mapping[str, Tensor | tensorfile.Pieces]) -> None:
+Tensors = Mapping[str, Tensor | _piecewise.Pieces]
+
+
+def write(path: Path, header: Header, tensors: Tensors) -> None:
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        write_to(file, header, tensors)
+
+
+def write_to(file: IO[bytes], header: Header, tensors: Tensors) -> None:
     metadata = {key: json.dumps(value) for key, value in asdict(header).items()}
-    checksums = {"header": _checksum_of_header(metadata)}
+    checksums = {"header": _checksum_of_header(metadata, VERSION)}
     for name, value in tensors.items():
         like = value if isinstance(value, Tensor) else value.like
         checksums[name] = functools.reduce(
-            lambda crc, part: zlib.crc32(part, crc), tensorfile.bytes_of(value), _seed(like)
+            lambda crc, part: zlib.crc32(part, crc), _piecewise.bytes_of(value), _seed(like)
         )
-    with replacing(path) as temporary:
-        marks = {"format": "pt", _VERSION_KEY: str(VERSION), _CHECKSUMS: json.dumps(checksums)}
-        tensorfile.write(temporary, tensors, marks | metadata)
+    marks = {"format": "pt", _VERSION_KEY: str(VERSION), _CHECKSUMS: json.dumps(checksums)}
+    _piecewise.write(file, tensors, marks | metadata)
+
+
+def could_be_damaged_latents(path: Path) -> bool:
+    """For a file that does not open: whether it looks like what a crash or a broken copy leaves of a latent file."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        head = file.read(4096)
+        return not any(head) or _VERSION_KEY.encode() in head
+    return False
 
 
 class LatentFile:
@@ -84,17 +110,19 @@ class LatentFile:
             if _VERSION_KEY not in metadata and not {"source", "model_fingerprint"} & metadata.keys():
                 raise NotLatents(f"{path}: is no latent file of `vaezoo encode`.")
             if (version := int(metadata[_VERSION_KEY])) > VERSION:
-                raise CheckpointError(f"{path}: has the format version {version}, from a newer vaezoo. Upgrade.")
-            names = [f.name for f in fields(Header) if version > 1 or f.default is f.default_factory is MISSING]
+                raise NewerLatents(f"{path}: has the format version {version}, from a newer vaezoo. Upgrade.")
+            self.version = version
             self._checksums = json.loads(metadata[_CHECKSUMS]) if version > 1 else None
             if self._start + max(entry["data_offsets"][1] for entry in self._entries.values()) != len(content):
                 raise ValueError("its length is wrong")
             if self._checksums and (
-                self._checksums.pop("header") != _checksum_of_header(metadata)
+                self._checksums.pop("header") != _checksum_of_header(metadata, version)
                 or self._checksums.keys() != self._entries.keys()
             ):
                 raise ValueError("its header has changed")
-            self.header = Header(**{name: json.loads(metadata[name]) for name in names})
+            self.header = Header(**{name: json.loads(metadata[name]) for name in _field_names(version)})
+            if version < 3:  # Those versions hold the model's path as it was typed, with either kind of slash.
+                self.header = replace(self.header, model=PureWindowsPath(self.header.model).name)
             self.shape: tuple[int, ...] = tuple(self._entries["mean"]["shape"])
 
     def __contains__(self, name: str) -> bool:
@@ -132,8 +160,13 @@ class LatentFile:
             ) from error
 
 
-def _checksum_of_header(metadata: Mapping[str, str]) -> int:
-    return zlib.crc32("\n".join(metadata[f.name] for f in fields(Header)).encode())
+@functools.cache
+def _field_names(version: int) -> list[str]:
+    return [f.name for f in fields(Header)][: _FIELD_COUNTS[version]]
+
+
+def _checksum_of_header(metadata: Mapping[str, str], version: int) -> int:
+    return zlib.crc32("\n".join(metadata[name] for name in _field_names(version)).encode())
 
 
 def _seed(tensor: Tensor) -> int:

@@ -1,6 +1,7 @@
 """What all readers share. Pixels are float32 in [-1, 1]: (C, H, W), or (C, T, H, W) for a clip."""
 
 import contextlib
+import errno
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -8,13 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import MediaError, VaezooError
+from .._errors import MediaError, VaezooError, WriteError
 
 IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".apng", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"}
 PLUG_INS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
 """Pictures that Pillow reads only with that package."""
 VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"}
-MAX_PIXELS = 100_000_000
+_FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class Frame(NamedTuple):
@@ -47,10 +48,15 @@ def resampled(frames: Iterable[Frame], fps: float) -> Iterator[Frame]:
 
 @contextlib.contextmanager
 def failing_alone(fail: Callable[[str], None]) -> Iterator[None]:
-    """Give `fail` the cause of an error that concerns one item, so that the other items go on."""
+    """Give `fail` the cause of an error that concerns one item, so that the other items go on.
+
+    A disk that takes no more concerns all of them, so that error is raised.
+    """
     try:
         yield
     except (VaezooError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, WriteError) and getattr(error.__cause__, "errno", None) in _FULL_OR_READ_ONLY:
+            raise
         # On a CPU and on Apple GPUs, torch reports a lack of memory as a plain RuntimeError.
         lacks_memory = isinstance(error, MemoryError) or re.search(
             r"allocate|out of memory|bad_alloc|buffer size", str(error)

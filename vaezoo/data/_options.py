@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._errors import UsageError
-from ._media import MAX_PIXELS
 
+MAX_PIXELS = 100_000_000
 MAX_SIDE = 16384
 MAX_COUNT = 1 << 31
 MAX_FPS = 1000
+MAX_WORKERS = 1024
 CROPS = ("center", "top", "random", "none")
 
 
@@ -32,11 +33,11 @@ class Options:
     max_pixels: int = MAX_PIXELS
 
     def __post_init__(self) -> None:
-        self.frames = _numbers(self.frames, ",") if self.frames is not None else []
+        self.frames = whole_numbers(self.frames, ",") if self.frames is not None else []
         self.frames = sorted(set(self.frames))
         if self.buckets is not None:
             listed = self.buckets.split(",") if isinstance(self.buckets, str) else self.buckets
-            self.buckets = [_numbers(size, "x") for size in listed] if isinstance(listed, Sequence) else []
+            self.buckets = [whole_numbers(size, "x") for size in listed] if isinstance(listed, Sequence) else []
             if not self.buckets or any(len(size) != 2 for size in self.buckets):
                 raise UsageError("buckets must be sizes such as [(512, 512), (448, 576)], or '512x512,448x576'.")
         for side in (side for size in self.buckets or () for side in size):
@@ -73,7 +74,7 @@ def require_rate(fps: Any) -> None:
         raise UsageError(f"fps must be above 0 and at most {MAX_FPS}, not {fps!r:.40}.")
 
 
-def _numbers(value: Any, separator: str) -> list[int]:
+def whole_numbers(value: Any, separator: str) -> list[int]:
     """From one number, several, or text as on the command line."""
     parts = (
         value.lower().split(separator) if isinstance(value, str) else value if hasattr(value, "__iter__") else [value]

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import MediaError, NotFoundError, ShapeError, naming_missing_extras
+from .._errors import MediaError, NotFoundError, ShapeError, UsageError, naming_missing_extras
 from .._shapes import check_tensor
 from . import _images
-from ._media import MAX_PIXELS, VIDEOS, Frame, resampled, with_channels
-from ._options import require_count, require_rate
+from ._media import VIDEOS, Frame, resampled, with_channels
+from ._options import MAX_PIXELS, require_count, require_rate
 
 
 def read(
@@ -54,11 +54,11 @@ def write(path: str | os.PathLike[str], pixels: Tensor, *, fps: float = 25) -> N
 
     Args:
         path: For a clip, an MP4, MOV, MKV or WebM file, or an animated GIF, WebP or PNG.
-        pixels: (C, H, W) or (C, T, H, W), in [-1, 1]. They may also come first, as in `torch.save`.
+        pixels: (C, H, W) or (C, T, H, W), in [-1, 1].
         fps: A clip's frame rate.
     """
-    if isinstance(path, Tensor):
-        return write(pixels, path, fps=fps)  # type: ignore[arg-type]
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"write takes the path first and then the pixels, but got a {type(path).__name__} first.")
     check_tensor(pixels, "pixels")
     require_rate(fps)
     if pixels.ndim not in (3, 4) or len(pixels) not in (1, 3, 4) or not pixels.numel():
@@ -83,6 +83,11 @@ def videos() -> Any:
 
 def is_clip(path: Path) -> bool:
     return path.suffix.lower() in VIDEOS or _images.is_animated(path)
+
+
+def needs_correction(clip: Path) -> bool:
+    """Whether the clip is of a kind that is easily misread, and was when latent files had version 1 or 2."""
+    return videos().needs_correction(clip) if clip.suffix.lower() in VIDEOS else _images.has_ignored_delays(clip)
 
 
 class Clip:

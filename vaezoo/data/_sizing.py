@@ -41,15 +41,22 @@ class Placement(NamedTuple):
         return round(self.corner[0] * self.size[0] / self.kept[0]), round(left * self.size[1] / self.kept[1])
 
 
-def placement(original: Sequence[int], size: Sequence[int], resizes: bool, crop: str, name: str) -> Placement:
-    """A random crop depends on `name` alone, so it is the same in each frame and in each run."""
+def random_position(name: str) -> list[float]:
+    """(down, across) of a random crop. It depends on `name` alone, so it is the same in each frame and in each run."""
+    draw = random.Random(name.encode(errors="surrogateescape"))
+    return [draw.random(), draw.random()]
+
+
+def placement(
+    original: Sequence[int], size: Sequence[int], resizes: bool, crop: str, position: Sequence[float]
+) -> Placement:
+    """`position` is used if `crop` is "random"."""
     (height, width), (rows, columns) = original, size
     if crop == "none":
         return Placement((0, 0), (height, width), (rows, columns))
     scale = min(height / rows, width / columns) if resizes else 1
     kept = min(height, max(1, round(rows * scale))), min(width, max(1, round(columns * scale)))
-    draw = random.Random(name.encode(errors="surrogateescape"))
-    down, across = {"center": (0.5, 0.5), "top": (0, 0.5), "random": (draw.random(), draw.random())}[crop]
+    down, across = {"center": (0.5, 0.5), "top": (0, 0.5), "random": position}[crop]
     return Placement((int((height - kept[0]) * down), int((width - kept[1]) * across)), kept, (rows, columns))
 
 
@@ -80,7 +87,7 @@ class Sizing:
             size = [n // self.multiple * self.multiple for n in original]
         if not all(size):
             raise MediaError(f"is {height}x{width}, smaller than the {self.multiple}x{self.multiple} to crop to")
-        return placement(original, size, bool(self.buckets), self.crop, name)
+        return placement(original, size, bool(self.buckets), self.crop, random_position(name))
 
     def fit(self, x: Tensor, name: str) -> Tensor:
         """Crop and resize (C, H, W)."""

@@ -1,18 +1,24 @@
 """Finds the pictures and clips in what the caller names, and says why each other file is passed over."""
 
+import fnmatch
+import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._errors import MediaError, NotFoundError, UsageError
+from .._errors import NotFoundError, UsageError
+from . import _captions
 from ._folders import is_hidden, order, walk
 from ._images import lacks_plug_in
 from ._media import IMAGES, PLUG_INS, VIDEOS
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 MEDIA = IMAGES | VIDEOS | PLUG_INS.keys()
-MAX_CAPTION_BYTES = 1 << 20
+_MASK_LABEL = "-masklabel"
+COMPANIONS = {_MASK_LABEL: "is the mask of a picture", "-condlabel": "is the conditioning image of a picture"}
+"""OneTrainer keeps these beside a.png, as a-masklabel.png and a-condlabel.png."""
 
 
 class Sources(NamedTuple):
@@ -20,57 +26,100 @@ class Sources(NamedTuple):
     """What the files' names are relative to."""
     files: list[Path]
     ignored: dict[Path, str]
+    folders: list[Path]
+    """Those that the caller named. Every source below them is in `files`."""
 
     def name(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.root)).as_posix()
 
 
-def find(source: Source, output: Path | None = None) -> Sources:
+def find(source: Source, output: Path | None = None, exclude: Sequence[str] | str | None = None) -> Sources:
     """A folder, a file, or a list of either. What lies in the subfolder `output` of a folder is the caller's own."""
-    single = isinstance(source, str | os.PathLike)
+    single, patterns = isinstance(source, str | os.PathLike), _patterns(exclude)
     try:
-        paths = list(dict.fromkeys(Path(path).expanduser() for path in ([source] if single else source)))  # type: ignore[arg-type,union-attr]
+        paths = [Path(path).expanduser() for path in ([source] if single else source)]  # type: ignore[arg-type,union-attr]
     except TypeError:
         raise UsageError(f"Expected a folder, a file or a list of paths, not {source!r:.80}.") from None
     if not paths or (single and not paths[0].exists()):
         raise NotFoundError(f"{paths[0]}: there is no such folder or file." if paths else "The list of paths is empty.")
+    paths = list(dict.fromkeys(map(_without_parent_steps, paths)))
+    if len(paths) > 1:  # A link in one entry's path must not lengthen the names of all.
+        real_folder = functools.cache(Path.resolve)
+        resolved = [real_folder(path) if path.is_dir() else real_folder(path.parent) / path.name for path in paths]
+        paths = min(paths, resolved, key=_depth_below_root)
     files, ignored = list[Path](), dict[Path, str]()
     for path in paths:
         files += _below(path, output, ignored) if path.is_dir() else [path]
-    places = [path if path.is_dir() else path.parent for path in paths]
-    root = places[0] if single else Path(os.path.commonpath([os.path.abspath(place) for place in places]))
-    media = [path for path in files if path.suffix.lower() in MEDIA]
+    root = (paths[0] if paths[0].is_dir() else paths[0].parent) if single else _common_folder(paths)
+    found = Sources(root, [], ignored, [path for path in paths if path.is_dir()])
+    media = [path for path in dict.fromkeys(files) if path.suffix.lower() in MEDIA]
     if not media:
         raise NotFoundError(f"{paths[0] if single else 'The list'}: holds no images or videos.")
-    captions = {path.with_suffix("") for path in media}
-    for path in (path for path in files if path.suffix.lower() not in MEDIA):
-        is_caption = path.suffix in (".txt", ".TXT") and path.with_suffix("") in captions
-        ignored[path] = (
-            "is the caption of a picture or a clip"
-            if is_caption
-            else f"is no picture or clip ({path.suffix.lower() or 'no ending'})"
-        )
-    linked = {path: os.path.realpath(path) for path in media if path.is_symlink()}
-    real = {os.path.realpath(path) for path in media if path not in linked} if linked else set()
-    ignored |= {path: "is a link to another file of the input" for path, target in linked.items() if target in real}
-    ignored |= {path: problem for path in media if (problem := lacks_plug_in(path.suffix.lower()))}
-    return Sources(root, [path for path in dict.fromkeys(media) if path not in ignored], ignored)
+    stems = {path.with_suffix("") for path in media}
+    for path in files:
+        if patterns and _is_excluded(found.name(path), patterns):
+            ignored[path] = "is excluded"
+        elif reason := _why_no_source(path, stems, is_named=paths == [path]):
+            ignored[path] = reason
+    first, real_path = dict[str, Path](), real_paths()
+    for path in sorted((path for path in media if path not in ignored), key=Path.is_symlink):
+        if first.setdefault(real_path(path), path) != path:
+            ignored[path] = "is a link or a second path to another file of the input"
+    return found._replace(files=[path for path in media if path not in ignored])
 
 
-def caption_of(path: Path) -> str:
-    """The text of the .txt file beside a picture or a clip. Empty if there is none."""
-    for file in (path.with_suffix(".txt"), path.with_suffix(".TXT")):
-        if not file.is_file():
-            continue
-        if file.stat().st_size > MAX_CAPTION_BYTES:
-            raise MediaError(f"its caption {file.name} is larger than the limit of {MAX_CAPTION_BYTES >> 20} MiB")
-        try:
-            if "\0" not in (text := file.read_text("utf-8-sig")):
-                return text.strip()
-        except UnicodeDecodeError:
-            pass
-        raise MediaError(f"its caption {file.name} is not UTF-8 text. Save it as UTF-8")
-    return ""
+def real_paths() -> Callable[[Path], str]:
+    """`os.path.realpath` for many files, with each folder resolved once."""
+    folder = functools.cache(os.path.realpath)
+    return lambda path: os.path.realpath(path) if os.path.islink(path) else os.path.join(folder(path.parent), path.name)
+
+
+def mask_of(path: Path) -> Path | None:
+    files = (path.with_name(path.stem + _MASK_LABEL + ending) for ending in (".png", ".PNG"))
+    return next((file for file in files if os.path.lexists(file)), None)
+
+
+def _common_folder(paths: list[Path]) -> Path:
+    return Path(os.path.commonpath([os.path.abspath(path if path.is_dir() else path.parent) for path in paths]))
+
+
+def _depth_below_root(paths: list[Path]) -> int:
+    return max(os.path.abspath(path).count(os.sep) for path in paths) - len(_common_folder(paths).parts)
+
+
+def _without_parent_steps(path: Path) -> Path:
+    """Only the file system knows where `link/..` leads."""
+    if ".." not in path.parts or os.path.realpath(path) == os.path.realpath(os.path.normpath(path)):
+        return path
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _why_no_source(path: Path, stems: set[Path], is_named: bool) -> str | None:
+    ending = path.suffix.lower()
+    if ending in _captions.ENDINGS and path.with_suffix("") in stems:
+        return "is the caption of a picture or a clip"
+    if ending not in MEDIA:
+        return f"is no picture or clip ({ending or 'no ending'})"
+    for label, reason in COMPANIONS.items():
+        if ending == ".png" and path.stem.endswith(label) and not is_named:
+            return reason
+    return lacks_plug_in(ending)
+
+
+def _patterns(exclude: object) -> list[str]:
+    patterns = [] if exclude is None else [exclude] if isinstance(exclude, str | os.PathLike) else exclude
+    if not isinstance(patterns, list | tuple | set) or not all(isinstance(p, str | os.PathLike) for p in patterns):
+        raise UsageError(f"exclude takes patterns such as ['masks/*'], not {exclude!r:.60}.")
+    if absolute := [pattern for pattern in patterns if os.path.isabs(pattern)]:
+        raise UsageError(f"exclude takes patterns within the input, such as 'masks/*', not {absolute[0]}.")
+    return [Path(pattern).as_posix().removeprefix("**/") for pattern in patterns]
+
+
+def _is_excluded(name: str, patterns: list[str]) -> bool:
+    """A pattern may match the file or a folder above it, at any depth."""
+    parts = name.split("/")
+    runs = ["/".join(parts[i:j]) for i, j in itertools.combinations(range(len(parts) + 1), 2)]
+    return any(pattern in runs or fnmatch.filter(runs, pattern) for pattern in patterns)
 
 
 def _below(root: Path, output: Path | None, ignored: dict[Path, str]) -> list[Path]:

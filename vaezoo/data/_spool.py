@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import tensorfile
+from ._piecewise import Pieces
 
 
 class Spool:
@@ -20,14 +21,15 @@ class Spool:
         dense = chunk.cpu().contiguous()
         self._chunks.append((self._file.tell(), dense[0].nbytes))
         self._file.write(tensorfile.raw_bytes(dense))
+        self._file.flush()  # So that a full disk shows here.
         frames = chunk.shape[1] + (self._like.shape[1] if self._like.ndim == 4 else 0)
         self._like = torch.empty(len(chunk), frames, *chunk.shape[2:], dtype=chunk.dtype, device="meta")
 
-    def pieces(self) -> tensorfile.Pieces:
+    def pieces(self) -> Pieces:
         def data() -> Iterator[bytes]:
             for channel in range(len(self._like)):
                 for offset, size in self._chunks:
                     self._file.seek(offset + channel * size)
                     yield self._file.read(size)
 
-        return tensorfile.Pieces(self._like, data)
+        return Pieces(self._like, data)

@@ -1,10 +1,12 @@
-"""Video files, through PyAV, a frame at a time: upright, and in RGB whatever their matrix and range."""
+"""Video files, through PyAV, a frame at a time: upright, and in RGB whatever their matrix, range and pixel shape."""
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -12,7 +14,7 @@ from typing import Any
 
 import av
 import torch
-from av.video.reformatter import ColorRange, Colorspace, Interpolation
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from torch import Tensor
 
 from .._atomic import replacing
@@ -22,9 +24,11 @@ from ._media import Frame, as_rgb, check_size, to_bytes
 _FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
 _READABLE = "mov,mp4,matroska,webm,avi,mpeg,mpegts,mpegvideo"
 """Not FFmpeg's playlist formats, by which a file could make it open others."""
-_BT709, _UNSPECIFIED = 1, 2
-_EXACT = Interpolation.BILINEAR | 0x40000 | 0x2000
-"""With swscale's ACCURATE_RND and FULL_CHR_H_INT, which have no names in PyAV 17."""
+_BT709, _UNSPECIFIED, _BT2020, _PQ, _HLG = 1, 2, 9, 16, 18
+"""The codes of ITU-T H.273."""
+_UNREADABLE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}
+_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_THREAD = threading.local()
 
 _DECODERS_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 """FFmpeg's own drop a WebM file's alpha."""
@@ -35,24 +39,61 @@ def rate_of(path: Path) -> float:
         return _rate(stream)
 
 
+def needs_correction(path: Path) -> bool:
+    with _opened(path) as (container, stream):
+        for frame in _decoded(container, stream, None):
+            is_untagged_hd = frame.colorspace == _UNSPECIFIED and min(frame.width, frame.height) >= 720
+            return is_untagged_hd or _is_hdr_or_wide(frame) or _shown_size(frame, stream)[0] != frame.width
+    return False
+
+
 def frames(path: Path, max_pixels: int, position: float = 0, room: int = 0) -> Iterator[Frame]:
     """From the start, or from the share `position` of the way to the last start that leaves `room` frames."""
+    count, first_time, last_time = _extent(path, path.stat().st_mtime_ns) if position else (0, 0.0, 0.0)
+    if skipped := int(position * max(0, count - room + 1)):
+        start = first_time + (last_time - first_time) * skipped / max(1, count - 1)
+        with contextlib.suppress(MediaError):
+            if len(sought := list(itertools.islice(_frames_from(path, max_pixels, start), room))) == room:
+                return iter(sought)
+    # A seek can land too late, as in an MPEG file with one keyframe. Counting from the start always works.
+    return itertools.islice(_frames_from(path, max_pixels, None), skipped, None)
+
+
+@functools.lru_cache(100_000)
+def _extent(path: Path, changed: int) -> tuple[int, float, float]:
+    """The number of frames, and the times of the first and the last. The container's duration may be the sound's."""
+    with _opened(path) as (container, stream):
+        count, times = 0, list[float]()
+        for packet in container.demux(stream):
+            if packet.size and not packet.is_discard:
+                count += 1
+                if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                    times.append(float(stamp * stream.time_base))
+        return count, min(times, default=0.0), max(times, default=0.0)
+
+
+def _frames_from(path: Path, max_pixels: int, start: float | None) -> Iterator[Frame]:
     with _opened(path) as (container, stream):
         check_size(stream.height, stream.width, max_pixels)
-        step, time, size, start = 1 / _rate(stream), None, None, None
-        if offset := position * max(0.0, (container.duration or 0) / av.time_base - (room + 1) * step):
-            start = offset + (container.start_time or 0) / av.time_base
-            container.seek(int(start * av.time_base))
-        for frame in _decoded(container, stream, None if offset else os.path.getsize(path)):
+        step, time, size = 1 / _rate(stream), None, None
+        if start is not None:
+            container.seek(int(start / stream.time_base), stream=stream)
+        for frame in _decoded(container, stream, os.path.getsize(path) if start is None else None):
             check_size(frame.height, frame.width, max_pixels)
             # An AVI has no times of presentation. Those of decoding come out in the order of the frames.
             stamp = frame.dts if container.format.name == "avi" else frame.pts
             expected = 0.0 if time is None else time + step
             time = expected if stamp is None else float(stamp * stream.time_base)
-            size = size or (frame.width, frame.height)  # A stream may change its size on the way.
+            size = size or _shown_size(frame, stream)  # A stream may change its size on the way.
+            check_size(size[1], size[0], max_pixels)
             duration = float(frame.duration * stream.time_base) if frame.duration else step
-            if start is None or time + step > start:
+            if start is None or time + step / 2 > start:
                 yield Frame(time, duration, functools.partial(_values, frame, size))
+
+
+def _shown_size(frame: Any, stream: Any) -> tuple[int, int]:
+    """(width, height) in square pixels."""
+    return max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height
 
 
 def _rate(stream: Any) -> float:
@@ -95,11 +136,28 @@ def _decoded(container: Any, stream: Any, file_size: int | None) -> Iterator[Any
         raise MediaError(f"is truncated after {packets} frames")
 
 
+def _is_hdr_or_wide(frame: Any) -> bool:
+    return frame.color_trc in (_PQ, _HLG) or frame.color_primaries == _BT2020
+
+
 def _values(frame: Any, size: tuple[int, int]) -> Tensor:
-    if frame.colorspace == _UNSPECIFIED and not frame.format.is_rgb and min(size) >= 720:
-        frame.colorspace = _BT709  # As players assume of HD.
     alpha = any(component.is_alpha for component in frame.format.components)
-    rgb = frame.reformat(*size, "rgba" if alpha else "rgb24", interpolation=_EXACT, dst_color_range=ColorRange.JPEG)
+    how: dict[str, Any] = {"interpolation": _EXACT, "dst_color_range": ColorRange.JPEG}
+    try:
+        if _is_hdr_or_wide(frame):
+            # FFmpeg 8 gets the colours wrong if it also has to enlarge the chroma, so that is a step of its own.
+            frame = frame.reformat(*size, "yuva444p16le" if alpha else "yuv444p16le", interpolation=_EXACT)
+            # Its table of colours takes seconds to build, so each thread keeps its converter.
+            converter = vars(_THREAD).setdefault("converter", VideoReformatter())
+            how |= {"dst_color_trc": _BT709, "dst_color_primaries": _BT709}
+        else:
+            converter = VideoReformatter()
+        rgb = converter.reformat(frame, *size, "rgba" if alpha else "rgb24", **how)
+    except OSError as error:
+        matrix = _UNREADABLE_MATRICES.get(frame.colorspace, f"the matrix {frame.colorspace}")
+        raise MediaError(
+            f"has its colours in {matrix}, which FFmpeg cannot turn into RGB. Export it as BT.709"
+        ) from error
     x = torch.from_numpy(rgb.to_ndarray()).permute(2, 0, 1) / 255
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return x
@@ -114,28 +172,35 @@ def check_name(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path, fps: float) -> Iterator[Callable[[Tensor], None]]:
+def writing(path: Path, fps: float, stamp: str = "") -> Iterator[Callable[[Tensor], None]]:
     """Yield a function that appends frames, (C, T, H, W). The file appears when all are written."""
     check_name(path)
     kind = _FORMATS[path.suffix.lower()]
     try:
         with replacing(path) as temporary, open(temporary, "wb") as file, av.open(file, "w", format=kind) as container:
-            rate = Fraction(fps).limit_denominator(1001)
-            stream: Any = container.add_stream("libvpx-vp9" if kind == "webm" else "libx264", rate, {"crf": "14"})
-            context = stream.codec_context
-            context.colorspace, context.color_range = _BT709, ColorRange.MPEG
+            container.metadata.update({"comment": stamp} if stamp else {})
 
             def append(clip: Tensor) -> None:
-                if not context.is_open:
-                    stream.height, stream.width = clip.shape[-2:]
-                    stream.pix_fmt = "yuv444p" if stream.height % 2 or stream.width % 2 else "yuv420p"
+                if not container.streams:
+                    _add_stream(container, path, fps, *clip.shape[-2:])
                 for pixels in to_bytes(as_rgb(clip)).permute(1, 2, 3, 0).contiguous():
                     frame = av.VideoFrame.from_ndarray(pixels.numpy(), "rgb24").reformat(
-                        format=stream.pix_fmt, dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+                        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
                     )
-                    container.mux(stream.encode(frame))
+                    container.mux(container.streams.video[0].encode(frame))
 
             yield append
-            container.mux(stream.encode())
+            container.mux(container.streams.video[0].encode())
     except av.FFmpegError as error:
         raise WriteError(f"{path}: cannot be written: {error.strerror}.") from error
+
+
+def _add_stream(container: Any, path: Path, fps: float, height: int, width: int) -> None:
+    """Browsers play only 4:2:0. In that, H.264 needs even sides, and VP9 takes any."""
+    is_odd = height % 2 or width % 2
+    if is_odd and container.format.name == "mov":
+        raise UsageError(f"{path}: a MOV file needs even sides, not {height}x{width}. Name it .mp4, .mkv or .webm.")
+    codec = "libvpx-vp9" if is_odd or container.format.name == "webm" else "libx264"
+    stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), {"crf": "14"})
+    stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
+    stream.codec_context.colorspace, stream.codec_context.color_range = _BT709, ColorRange.MPEG

@@ -1,5 +1,6 @@
 """diffusers' calls and switches, on top of any of our models."""
 
+import json
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -47,7 +48,6 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
         super().__init__(arch)
         self._gradient_checkpointing_func = None
         self.use_slicing = self.use_tiling = False
-        self._max_memory: int | None = None
         self._init_switches()
 
     def __init_subclass__(cls) -> None:
@@ -80,6 +80,17 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
     def tiled_decode(self, z: Tensor, return_dict: bool = True) -> Any:
         self._latents(z)
         return decoded(self._tiled("decode", z), return_dict)
+
+    def to_json_string(self) -> str:
+        """What `save_pretrained` writes. Statistics that were only assumed are left unknown."""
+        config = json.loads(super().to_json_string())
+        if unknown := self._without_assumed_statistics():
+            warnings.warn(
+                "The latent statistics were only assumed, so they are not saved. Pipelines need them: load the model "
+                "with like=.",
+                stacklevel=2,
+            )
+        return json.dumps(config | unknown, indent=2, sort_keys=True) + "\n"
 
     def enable_slicing(self) -> None:
         self.use_slicing = True

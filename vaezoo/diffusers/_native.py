@@ -18,8 +18,10 @@ _USUAL = ("sd15-vae", "flux1-vae", "cogvideox-5b-vae")
 def from_native(vae: Autoencoder, kind: Any) -> Any:
     arch, keys = vae.arch, kind._arch_kind.keys()
     config = arch.to_config() | {"input_channels": arch.channels[0]}
+    assumed = vae._assumed_statistics
     if arch.statistics() is None and arch.unknown_statistics:
-        config |= _assumed_statistics(vae._candidates, kind._arch_kind)
+        statistics, is_guess = _statistics_by_shapes(vae._candidates, kind._arch_kind)
+        config, assumed = config | statistics, statistics if is_guess else {}
     arguments = {key: list(v) if isinstance(v, tuple) else v for key, v in config.items() if key in keys}
     with torch.device("meta"):
         stock, new = arch.build(), kind(**{k: v for k, v in arguments.items() if k not in kind._arch_kind.extensions})
@@ -32,18 +34,19 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
             owner, _, leaf = name.rpartition(".")
             setattr(new.get_submodule(owner), leaf, statistics.to(vae.dtype))
     new._candidates, new._compiled_steps = vae._candidates, vae._compiled_steps
+    new._assumed_statistics = assumed
     return new.set_checkpointing(vae._checkpointing, offload=vae._offload_borders)
 
 
-def _assumed_statistics(candidates: tuple[str, ...], kind: Any) -> dict[str, Any]:
-    """Pipelines need some. As in diffusers they are guessed, but not in silence."""
+def _statistics_by_shapes(candidates: tuple[str, ...], kind: Any) -> tuple[dict[str, Any], bool]:
+    """Pipelines need some. Also says whether they are a guess, which is announced and never stored."""
     options = {name: arch_of(RECORDS[name].config) for name in candidates}
     name = next((name for name in (*_USUAL, *candidates) if name in options), None)
     config = (options[name] if name else kind()).to_config()
-    if len({repr(arch.statistics()) for arch in options.values()}) != 1:
+    if is_guess := len({repr(arch.statistics()) for arch in options.values()}) != 1:
         warnings.warn(
             f"Shapes do not tell this autoencoder's latent statistics; those of {name or 'the defaults'} are assumed. "
             f"To choose, pass config= or like= ({', '.join(candidates) or 'a name from vaezoo.list_models()'}).",
             stacklevel=3,
         )
-    return {key: value for key, value in config.items() if key in kind.statistics_keys}
+    return {key: value for key, value in config.items() if key in kind.statistics_keys}, is_guess

@@ -36,10 +36,13 @@ def _visit(path: str, old: Any, stock: Any, new: Any, hooked: list[tuple[nn.Modu
     if new is not None:
         for name in (*new._parameters, *new._buffers):
             setattr(new, name, getattr(old, name, None))
+        _carry_added_tensors(old, stock, new)
         vars(new).update({name: vars(old)[name] for name in _CARRIED if name in vars(old) and name in vars(new)})
         if isinstance(old, nn.Conv2d | nn.Conv3d) and any(old.padding):  # With no padding, the mode does nothing.
             new.padding_mode = old.padding_mode
         hooked += [(old, new)] if "forward" in vars(old) else []
+    elif tensors := _added_tensors(old, stock):
+        raise _refusal(f"{path}.{tensors[0]}", "was added")
     added = {name for name, child in old._modules.items() if child is not None} - stock._modules.keys()
     # The fused projection is a copy of to_q, to_k and to_v.
     if added := added - ({"to_qkv"} if getattr(old, "fused_projections", False) else set()):
@@ -55,6 +58,29 @@ def _visit(path: str, old: Any, stock: Any, new: Any, hooked: list[tuple[nn.Modu
             new._modules[name] = child  # With all its hooks and patches, even if it is the user's own layer.
         else:
             _visit(f"{path}.{name}", child, original, place, hooked)
+
+
+def _added_tensors(old: nn.Module, stock: nn.Module) -> list[str]:
+    return [name for name in (*old._parameters, *old._buffers) if not hasattr(stock, name)]
+
+
+def _carry_added_tensors(old: nn.Module, stock: nn.Module, new: nn.Module) -> None:
+    """Trainers keep things of their own on the model, such as the latent statistics as buffers."""
+    for name in _added_tensors(old, stock):
+        if hasattr(new, name) and name not in (*new._parameters, *new._buffers):
+            raise _refusal(f".{name}", "is a tensor with a name that vaezoo's class uses itself")
+        if name in old._parameters:
+            new._parameters[name] = old._parameters[name]
+        else:
+            new.register_buffer(name, old._buffers[name], persistent=name not in old._non_persistent_buffers_set)
+    taken = {*vars(stock), *vars(new), *dir(type(new))}
+    vars(new).update(
+        {
+            name: value
+            for name, value in vars(old).items()
+            if name not in taken and name[0] != "_" and not callable(value)
+        }
+    )
 
 
 def _is_same_layer(original: nn.Module, ours: nn.Module | None) -> bool:

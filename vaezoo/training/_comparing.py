@@ -4,6 +4,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from tqdm import tqdm
 
+from .._loading import shareable_name
 from .._measure import peak_memory
 from ..data import _images
-from ..data._codec import Codec
+from ..data._codec import CHUNK, Codec
 from ..data._media import as_rgb, failing_alone
 from ..data._options import Options
 from ..data._roundtrip import RoundTrip
@@ -55,13 +57,13 @@ class Comparison:
                     if not scores:
                         self._run(codec, path)  # The first pass also prepares the weights, so it is not timed.
                     scores[path] = self._score(codec, path)
-            largest = max(scores, key=lambda path: scores[path]["pixels"], default=None)
+            largest = max(scores, key=lambda path: scores[path]["probed_pixels"], default=None)
             peaks.append(largest and peak_memory(functools.partial(self._run, codec, largest), codec.device)[0])
             self._scores.append(scores)
             del codec
         return [self._row(*entry) for entry in zip(self._models, self._scores, peaks)] if self._usable() else []
 
-    def write_sheet(self, path: Path) -> None:
+    def write_sheet(self, path: Path, stamp: str) -> None:
         """A row for each of the files with the lowest PSNR: the input's worst place, and then each model's version."""
         worst = sorted(self._usable(), key=lambda file: min(scores[file]["psnr"] for scores in self._scores))[
             :WORST_CASES
@@ -72,9 +74,11 @@ class Comparison:
             originals, results = [x for x, _ in frames], [*results, [y for _, y in frames]]
         rows = [_worst_crops(x, versions) for x, *versions in zip(originals, *results)]
         labels = Image.new("L", (rows[0].shape[-1], LABEL), 255)
-        for column, name in enumerate(["input", *self._models]):
+        for column, name in enumerate(["input", *map(shareable_name, self._models)]):
             ImageDraw.Draw(labels).text((column * CROP * ZOOM + 2, 1), name[-30:].encode("ascii", "replace").decode())
-        _images.write(path, torch.cat([(torch.from_numpy(np.array(labels)) / 127.5 - 1).expand(3, -1, -1), *rows], 1))
+        _images.write(
+            path, torch.cat([(torch.from_numpy(np.array(labels)) / 127.5 - 1).expand(3, -1, -1), *rows], 1), stamp=stamp
+        )
 
     def _usable(self) -> list[Path]:
         return [path for path in self._sources.files if path not in self.failed]
@@ -83,7 +87,9 @@ class Comparison:
         return RoundTrip(codec, path, self._sources.name(path), self._options, self._sizing)
 
     def _run(self, codec: Codec, path: Path) -> None:
-        for _ in self._trip(codec, path):
+        """Only the start of a clip: measuring a peak on a CPU keeps a record of every allocation."""
+        options = replace(self._options, frames=min([*self._options.frames, _frames_to_peak(codec)]))
+        for _ in RoundTrip(codec, path, self._sources.name(path), options, self._sizing):
             pass
 
     def _last_frame(self, codec: Codec, path: Path) -> tuple[Tensor, Tensor]:
@@ -99,6 +105,7 @@ class Comparison:
             for pair in zip(x.unbind(1), y.clamp(-1, 1).unbind(1)) if self._distance else ():
                 distances.append(float(mean_distance(self._distance, *(one[None].to(codec.device) for one in pair))))  # type: ignore[arg-type]
         sizes = {"seconds": trip.seconds, "pixels": math.prod(trip.size), "latents": math.prod(trip.latent_shape)}
+        sizes["probed_pixels"] = min(math.prod(trip.size[:-2]), _frames_to_peak(codec)) * math.prod(trip.size[-2:])
         return {"psnr": quality.psnr, "ssim": quality.ssim, **sizes} | (
             {"perceptual": statistics.fmean(distances)} if distances else {}
         )
@@ -113,6 +120,13 @@ class Comparison:
             "peak_bytes": peak,
         }
         return {"model": model, **means, **costs, "files": len(files)}
+
+
+def _frames_to_peak(codec: Codec) -> int:
+    """After this many frames, a stream's memory no longer grows."""
+    if not codec.vae.causal:
+        return 2
+    return 1 + 4 * max(CHUNK, codec.vae.temporal_factor, *(codec.window or ()))
 
 
 def _worst_crops(original: Tensor, versions: list[Tensor]) -> Tensor:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._errors import MediaError
 from ..data import _images
-from ..data._media import MAX_PIXELS, VIDEOS, failing_alone, with_channels
+from ..data._media import VIDEOS, failing_alone, with_channels
+from ..data._options import MAX_PIXELS
 from ..data._pixels import Clip, is_clip
 
 MOST_DRAWS = 1000

@@ -3,58 +3,70 @@
 import collections
 import contextlib
 import functools
-import json
 import math
+import os
 import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from tqdm import tqdm
 
-from .._atomic import replacing, sweep
-from .._errors import MediaError, PrecisionError, UsageError
+from .._atomic import sweep
+from .._autoencoder import Autoencoder
+from .._errors import CheckpointError, MediaError, PrecisionError, UsageError
 from .._loading import create, load
 from .._run.network import HALVES
 from .._saving import save
-from ..data import _pixels, _sources
-from ..data._media import VIDEOS
-from . import _state
+from ..data import _fingerprints
+from . import _settings, _state
 from ._crops import Crops
+from ._files import Files
 from ._loss import Loss
-from ._validation import validate
+from ._outputs import Outputs
+from ._statistics import with_measured_statistics
+from ._validation import Diverged, validate
 
-FIXED_SETTINGS = (
-    "model", "like", "fresh", "decoder_only", "batch_size", "accumulate", "size", "frames", "augment", "lr", "loss",
-    "kl_weight", "bf16", "seed", "perceptual", "perceptual_weight", "adversarial", "adversarial_start", "ema",
-)  # fmt: skip
-"""A run resumes only with the same values of these."""
 DISCRIMINATOR_RATE = 2e-4
 """It starts from random weights, so the small rate of a fine-tune would not do."""
-PICTURE = "validation.png"
-_ENDINGS_OF_FORMAT_1 = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", *VIDEOS} - {".mpg", ".mpeg"}
+MEASURED_BATCHES = 16
+"""The latent statistics of a fresh model are those of this many batches."""
 
 
 class Run:
+    """Building one checks all that can be checked, and writes nothing."""
+
     def __init__(self, args: Namespace, device: torch.device, rank: int, world: int) -> None:
+        _settings.check(args)
         self.args, self.device, self.rank, self.world, self._named = args, device, rank, world, set[str]()
-        state = _state.load(args.out / "state.pt")
-        args.perceptual = args.perceptual or (state["settings"]["perceptual"] if state else "dino")
-        self.settings = {key: getattr(args, key) for key in FIXED_SETTINGS} | {"processes": world}
+        self.outputs = Outputs(args.out)
+        state, why_not_resumed = self._stored_state()
         self._find_files(state)
+        self.outputs.refuse_inputs(self.files.training + self.files.held, [] if args.fresh else [args.model])
+        if state is None:
+            self.outputs.refuse_others(None, why_not_resumed, args.force)
 
         torch.manual_seed(args.seed)
         self.vae = create(args.model).to(device) if args.fresh else load(args.model, device=device, like=args.like)
         self.frames, channels = args.frames if self.vae.causal else 1, self.vae.pixel_channels
         shape = (1, channels, *[self.frames] * self.vae.causal, args.size, args.size)
         self.vae.latent_shape(shape)  # Refuses a size that the model cannot take.
+        # Random weights may differ between machines, so a fresh model is known by its name.
+        self.start = args.model if args.fresh else _fingerprints.of_weights(self.vae.state_dict())
+        self._describe(state)
+        if state is not None:
+            why_not_resumed = self._difference_from(state)
+            self.outputs.refuse_others(None if why_not_resumed else state, why_not_resumed, args.force)
+            if why_not_resumed:
+                self._find_files(state := None)
+                self._describe(state)
+
         for name, weight in self.vae.named_parameters():
             weight.requires_grad_(not (args.decoder_only and name.partition(".")[0] in HALVES["encode"]))
         weights = {"perceptual_weight": args.perceptual_weight, "pixel": args.loss, "kl_weight": args.kl_weight}
-        self.loss = Loss(args.perceptual, args.adversarial, channels=channels, **weights).to(device)
+        self.loss = Loss(self.settings["perceptual"], args.adversarial, channels=channels, **weights).to(device)
         self.parts = self._parts()
         for name, part in self.parts.items() if state else ():
             part.load_state_dict(state[name])  # type: ignore[index]
@@ -62,6 +74,13 @@ class Run:
         self.metrics: list[dict[str, float]] = state["metrics"] if state else []
         if args.steps < self.step:
             raise UsageError(f"{args.out} has done {self.step} steps already, which is more than --steps {args.steps}.")
+        self._saved_model = self.outputs.saved_model()
+        self._lacks_last_model = bool(
+            state and state["saved_models"] and state["saved_models"][-1] != self._saved_model
+        )
+        self.crops = Crops(
+            self.files.training, channels, args.size, self.frames, args.batch_size, args.seed, args.augment
+        )
         self.vae.set_checkpointing(args.checkpointing)
         if args.compile:
             self.vae.compile()
@@ -70,14 +89,14 @@ class Run:
         args, passes = self.args, self.args.accumulate * self.world
         wrap: Any = nn.parallel.DistributedDataParallel if self.world > 1 else lambda module: module
         self._model, self._adversarial_loss = wrap(self.vae), wrap(self.loss) if args.adversarial else self.loss
-        crops = Crops(
-            self.files, self.vae.pixel_channels, args.size, self.frames, args.batch_size, args.seed, args.augment
-        )
         numbers = range(self.step * passes + self.rank, args.steps * passes, self.world)
-        batches = zip(numbers, torch.utils.data.DataLoader(crops, None, sampler=numbers, num_workers=args.workers))
+        batches = zip(numbers, torch.utils.data.DataLoader(self.crops, None, sampler=numbers, num_workers=args.workers))
         if self.rank == 0:
             sweep(args.out)
-            self._validate({}) if not self.step else self._write_metrics()
+            if self._lacks_last_model:  # The run was killed between writing its state and its model.
+                save(self._finished_model(), self.outputs.model)
+                self._saved_model = self.outputs.saved_model()
+            self.outputs.write_report(self.metrics, None if self.step else self._validate({}))
         totals, since = collections.Counter[str](), 0
         with tqdm(initial=self.step, total=args.steps, unit="step", disable=self.rank > 0, mininterval=1) as bar:
             while self.step < args.steps:
@@ -90,30 +109,33 @@ class Run:
                     self._save({name: total / since for name, total in totals.items()})
                     totals, since = collections.Counter[str](), 0
 
+    def _stored_state(self) -> tuple[dict[str, Any] | None, str | None]:
+        """The state in OUT, or what is wrong with it."""
+        try:
+            return _state.load(self.outputs.state), None
+        except CheckpointError as error:
+            return None, str(error).removeprefix(f"{self.outputs.state}: ").rstrip(".")
+
     def _find_files(self, state: dict[str, Any] | None) -> None:
+        self._keeps_masks = bool(state and state["keeps_masks"])
+        self.files = Files(self.args, self.outputs.picture, self._keeps_masks, self._name_once)
+
+    def _describe(self, state: dict[str, Any] | None) -> None:
+        """All by which a later call knows this run."""
         args = self.args
+        self.settings: dict[str, Any] = {key: getattr(args, key) for key in _settings.FIXED} | {
+            "model": os.path.basename(os.path.abspath(args.model)),
+            "perceptual": args.perceptual or (state["settings"]["perceptual"] if state else "dino"),
+            "processes": self.world,
+        }
+        self.records = self.files.records(state or {})
 
-        def listed(folder: Path) -> tuple[list[Path], _sources.Sources]:
-            found, own = _sources.find(folder, args.out), (args.out / PICTURE).resolve()
-            for path, reason in found.ignored.items():
-                if "plug-in" in reason:
-                    self._name_once(path, reason)
-            return sorted(path for path in found.files if path.name != PICTURE or path.resolve() != own), found
-
-        def split(files: list[Path]) -> tuple[list[Path], list[Path]]:
-            held = listed(args.validation)[0] if args.validation else files[::10][:8]
-            return sorted(set(files) - set(held)) or files, held
-
-        files, found = listed(args.data)
-        if not files:
-            raise MediaError(f"{args.data}: holds no picture or clip that can be read.")
-        if any(path.suffix.lower() in VIDEOS for path in files):
-            _pixels.videos()  # A missing extra should show now.
-        self.files, self.held = split(files)
-        self.sources = {found.name(path): path.stat().st_size if path.exists() else 0 for path in self.files}
-        if state is not None:
-            count = len(split([path for path in files if path.suffix.lower() in _ENDINGS_OF_FORMAT_1])[0])
-            _state.require_same_run(args.out / "state.pt", state, self.settings | {"files": count}, self.sources)
+    def _difference_from(self, state: dict[str, Any]) -> str | None:
+        settings = self.settings | {"files": self.files.count_in_format_1()}
+        if difference := _state.difference(state, settings, self.start, self.records):
+            return difference
+        shapes = [{name: t.shape for name, t in weights.items()} for weights in (state["model"], self.vae.state_dict())]
+        return None if shapes[0] == shapes[1] else f"is of a run on a model of other shapes than {self.args.model}"
 
     def _parts(self) -> dict[str, Any]:
         """All that has a state, by its key in the state file."""
@@ -124,7 +146,7 @@ class Run:
             parts["discriminator"] = discriminator
             parts["discriminator_optimizer"] = optimizer(discriminator.parameters(), DISCRIMINATOR_RATE, (0.5, 0.9))
         if self.args.ema is not None:
-            parts["average"] = AveragedModel(self.vae, multi_avg_fn=get_ema_multi_avg_fn(self.args.ema))
+            parts["average"] = AveragedModel(self.vae, multi_avg_fn=functools.partial(_update_average, self.args.ema))
         return parts
 
     def _take_step(self, batches: Any) -> dict[str, float]:
@@ -173,33 +195,58 @@ class Run:
             (loss / self.args.accumulate).backward()
         return loss.detach()
 
-    def _result(self) -> Any:
-        return self.parts["average"].module if "average" in self.parts else self.vae
+    def _result(self) -> Autoencoder:
+        return (self.parts["average"].module if "average" in self.parts else self.vae).eval()
+
+    def _finished_model(self) -> Autoencoder:
+        if not self.args.fresh:
+            return self._result()
+        batches = (self.crops[number][0] for number in range(MEASURED_BATCHES))
+        pixels = ((x if self.vae.causal else x[:, :, 0]).to(self.device) for x in batches if x is not None)
+        return with_measured_statistics(self._result(), pixels)
 
     def _save(self, terms: dict[str, float]) -> None:
-        """The state comes last, so that a finished state implies all the rest."""
-        save(self._result(), self.args.out / "model.safetensors")
-        self._validate(terms)
-        state = {"step": self.step, "settings": self.settings, "sources": self.sources, "metrics": self.metrics}
-        _state.save(self.args.out / "state.pt", state | {name: part.state_dict() for name, part in self.parts.items()})
+        """Nothing is written before the weights have proved sound. The state comes first, and vouches for the rest."""
+        picture, model = self._validate(terms), self._finished_model()
+        saved_models = [self._saved_model, _fingerprints.of_weights(model.state_dict())]
+        state = {"step": self.step, "settings": self.settings, "start": self.start, "metrics": self.metrics}
+        state |= {"saved_models": saved_models, "keeps_masks": self._keeps_masks, **self.records}
+        _state.save(self.outputs.state, state | {name: part.state_dict() for name, part in self.parts.items()})
+        save(model, self.outputs.model)
+        self._saved_model = saved_models[-1]
+        self.outputs.write_report(self.metrics, picture)
 
-    def _validate(self, terms: dict[str, float]) -> None:
-        picture = self.args.out / PICTURE
-        scores = validate(self._result().eval(), self.held, self.frames, self.loss.perceptual, picture, self._name_once)
+    def _validate(self, terms: dict[str, float]) -> Tensor | None:
+        """Adds a line to the metrics, and returns the picture of the results."""
+        try:
+            if not all(tensor.isfinite().all() for tensor in self.vae.state_dict().values()):
+                raise Diverged
+            scores, picture = validate(
+                self._result(), self.files.held, self.frames, self.loss.perceptual, self._name_once
+            )
+        except Diverged:
+            raise PrecisionError(
+                f"the weights or their results are not finite at step {self.step}. The last saved state and model "
+                "are kept."
+            ) from None
         training = {name if name == "loss" else f"{name}_term": value for name, value in terms.items()}
         self.metrics.append({"step": self.step, **scores, **training})
-        self._write_metrics()
         if scores:
             tqdm.write(f"step {self.step}: validation PSNR {scores['psnr']:.2f} dB")
-
-    def _write_metrics(self) -> None:
-        with replacing(self.args.out / "metrics.jsonl") as temporary:
-            temporary.write_text("".join(json.dumps(line) + "\n" for line in self.metrics))
+        return picture
 
     def _name_once(self, path: object, cause: str) -> None:
         if str(path) not in self._named:
             self._named.add(str(path))
             tqdm.write(f"left out: {path}: {cause}", sys.stderr)
+
+
+@torch.no_grad()
+def _update_average(decay: float, averages: list[Tensor], weights: list[Tensor], updates: Tensor | int) -> None:
+    """The decay warms up, or a short run's average would stay near the weights that it began with."""
+    share = 1 - min(decay, (1 + int(updates)) / (10 + int(updates)))
+    for average, weight in zip(averages, weights):
+        average.lerp_(weight, share)
 
 
 def _learning_rate(step: int, args: Namespace) -> float:

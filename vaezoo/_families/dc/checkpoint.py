@@ -100,6 +100,6 @@ FAMILY = Family(
     layouts={"efficientvit": _efficientvit},
     layout_of=lambda names: "efficientvit" if mentions(names, r"\.op_list\.") else "diffusers",
     infer=_infer,
-    comfyui=lambda arch: "efficientvit",
+    comfyui=None,
     outside_halves=(),
 )

@@ -300,6 +300,11 @@ class KL(Autoencoder):
     def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **_: Any) -> tuple[FeatureMap, Cache | None]:
         return run(self.decoder, conv(self.post_quant_conv, z)), None
 
+    def _store_statistics(self, mean: Tensor, std: Tensor) -> None:
+        bn: Any = self.bn
+        bn.running_mean.copy_(mean)
+        bn.running_var.copy_(std.square() - bn.eps)
+
     def _statistics(self) -> Statistics | None:
         bn: Any = getattr(self, "bn", None)
         if bn is None or not isinstance(self.arch, Flux2Arch):

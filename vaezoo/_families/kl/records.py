@@ -28,6 +28,7 @@ RECORDS = (
         "stabilityai/sd-vae-ft-mse",
         None,
         original=("stabilityai/sd-vae-ft-mse-original", "vae-ft-mse-840000-ema-pruned.safetensors"),
+        encoder_sample=("quant_conv.bias", (0.1933, 0.1149, -0.1076, -0.3428, -2.314, -2.0757, -2.1832, -2.2297)),
     ),
     _kl(
         "sdxl-vae",
@@ -36,6 +37,7 @@ RECORDS = (
         "stabilityai/sdxl-vae",
         None,
         original=("stabilityai/sdxl-vae", "sdxl_vae.safetensors"),
+        encoder_sample=("quant_conv.bias", (0.1222, 0.0646, -0.2366, -0.4371, -21.428, -21.595, -22.133, -22.395)),
     ),
     _kl(
         "sdxl-vae-fp16-fix",

@@ -251,6 +251,10 @@ class LTX(Autoencoder):
             else Statistics(self.latents_mean, self.latents_std, self.arch.scaling_factor)
         )
 
+    def _store_statistics(self, mean: Tensor, std: Tensor) -> None:
+        self.latents_mean.copy_(mean)
+        self.latents_std.copy_(std)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LTX":
         """Casting the model does not round its latent statistics."""
         kept = {

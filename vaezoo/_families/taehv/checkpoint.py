@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from ..._errors import CheckpointError
-from ..family import Family
+from ..family import Family, Names
 from ..shapes import Config, Shapes
 from .model import DECODER_WIDTHS, ENCODER_WIDTH, TAEHVArch
 
@@ -46,6 +47,15 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     return config
 
 
+def _refuse_float16(weights: Mapping[str, Tensor], candidates: Names) -> dict[str, Tensor]:
+    if any(tensor.dtype == torch.float16 for tensor in weights.values()):
+        raise CheckpointError(
+            "ComfyUI takes a float16 file of these shapes for HunyuanVideo's tiny model. Save it in float32 or "
+            "bfloat16 (--dtype)."
+        )
+    return {}
+
+
 FAMILY = Family(
     name="taehv",
     archs=(TAEHVArch,),
@@ -54,5 +64,6 @@ FAMILY = Family(
     layout_of=lambda names: "taehv",
     infer=_infer,
     comfyui=lambda arch: "taehv",
+    comfyui_extras=_refuse_float16,
     outside_halves=(),
 )

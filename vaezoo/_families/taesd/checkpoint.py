@@ -4,14 +4,17 @@ import itertools
 import re
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from ..._arch import Arch
 from ..._errors import CheckpointError
-from ..family import Family, Names
+from ..family import Family, Names, arch_of
+from ..kl.records import RECORDS as KL_RECORDS
 from ..names import Layout, Pair, count, mentions, numbers
 from ..shapes import STAGES, Config, Shapes
 from .model import TAESDArch
+from .records import RECORDS
 
 
 def _locate(names: Names) -> dict[str, str] | None:
@@ -34,8 +37,21 @@ def _taesd(names: Names, arch: Arch | None) -> Layout:
     ]
 
 
-def _comfyui(names: Names, arch: Arch | None) -> Layout:
+def _joined(names: Names, arch: Arch | None) -> Layout:
     return [[Pair(half, f"taesd_{half}") for half in ("encoder", "decoder")], *_taesd(names, arch)]
+
+
+def _comfyui_scalars(weights: Mapping[str, Tensor], candidates: Names) -> dict[str, Tensor]:
+    """ComfyUI hands a tiny model raw latents, and keeps in its file the statistics of the model that it previews."""
+    previewed = [record.previews[0] for record in RECORDS if record.name in candidates]
+    if len(previewed) != 1:
+        names = ", ".join(candidates or [record.name for record in RECORDS])
+        raise CheckpointError(
+            f"ComfyUI needs the statistics of the model that this one previews. Load it with like= (--like): {names}."
+        )
+    large = arch_of(next(record.config for record in KL_RECORDS if record.name == previewed[0])).to_config()
+    scalars = {"vae_scale": large["scaling_factor"], "vae_shift": large["shift_factor"] or 0.0}
+    return {name: torch.tensor(value, dtype=torch.float32, device="cpu") for name, value in scalars.items()}
 
 
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
@@ -78,10 +94,11 @@ FAMILY = Family(
     name="taesd",
     archs=(TAESDArch,),
     claims=_claims,
-    layouts={"taesd": _taesd, "comfyui": _comfyui},
+    layouts={"taesd": _taesd, "joined": _joined},
     layout_of=lambda names: "diffusers" if mentions(names, r"\.layers\.") else "taesd",
     infer=_infer,
-    comfyui=lambda arch: "comfyui",
+    comfyui=lambda arch: "joined",
+    comfyui_extras=_comfyui_scalars,
     outside_halves=(),
     unread=("vae_scale", "vae_shift"),
     locate=_locate,

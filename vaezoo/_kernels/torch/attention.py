@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import at_least_fp32, channels_second, is_eager, split_axis, wide_dtype, without_autocast, written
+from ..tensors import (
+    at_least_fp32,
+    channels_second,
+    is_eager,
+    is_traced,
+    is_transformed,
+    split_axis,
+    wide_dtype,
+    without_autocast,
+    written,
+)
 
 MAX_SCORES = 1 << 26
 """Where torch may build the matrix of scores, queries are taken in groups that keep it to this many elements."""
@@ -40,6 +50,8 @@ def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool, f
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, fused_on_meta: bool) -> Tensor:
+    if not is_traced() and is_transformed():  # The fused kernels have no forward derivative.
+        return (queries @ keys.mT / queries.shape[-1] ** 0.5).softmax(-1) @ values
     if not is_eager(queries) or (fused_on_meta and queries.is_meta) or _has_fused_kernel(queries, keys, values):
         return F.scaled_dot_product_attention(queries, keys, values)
     groups = queries.split(max(1, MAX_SCORES // (len(keys) * keys.shape[2])), 2)

@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import at_least_fp32, may_overwrite, per_channel, split_axis, wide_dtype, without_autocast, written
+from ..tensors import (
+    at_least_fp32,
+    is_traced,
+    is_transformed,
+    may_overwrite,
+    per_channel,
+    split_axis,
+    wide_dtype,
+    without_autocast,
+    written,
+)
 from .elementwise import activated, summed
 
 MIN_LENGTH = 1e-12
@@ -68,7 +78,8 @@ def group_norm(
     """activation(group norm(x) · scale_map + shift_map). Each pixel of the two maps covers a square of `x`."""
     weight, shift = (v if v is None else v.to(x.dtype) for v in (weight, shift))
     with without_autocast(x.device):
-        y = F.group_norm(x, groups, weight, shift, eps)
+        # torch's forward derivative of a group norm takes no channels-last input.
+        y = F.group_norm(x.contiguous() if not is_traced() and is_transformed() else x, groups, weight, shift, eps)
     return activated(y if scale_map is None else modulated(y, scale_map, shift_map), activation, True)
 
 
