@@ -99,3 +99,16 @@ def test_the_training_example_runs_on_two_ranks(encoded):
         processes=2,
     ).stdout
     assert "step 3: loss" in output
+
+
+def test_the_manuals_webdataset_lines_share_the_items_between_two_ranks(out, tmp_path, monkeypatch):
+    assert len(vaezoo.data.pack(out, tmp_path / "shards", shard_size=1)) >= 10
+    lines = (ROOT / "docs/precomputing.md").read_text().partition("```py\n")[2].partition("```")[0]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    shares = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        exec(lines, names := {"webdataset": webdataset, "vaezoo": vaezoo})
+        shares.append({item["source"] for item in names["items"]})
+    assert (len(shares[0]), len(shares[0] | shares[1])) == (5, 10)
