@@ -89,6 +89,7 @@ def small_pipeline(repo, torch_dtype=None):
 
 
 @pytest.mark.parametrize("page", RECIPES, ids=lambda page: page.stem)
+@pytest.mark.slow
 def test_a_recipe_runs_from_top_to_bottom(page, stand_ins, monkeypatch):
     names, steps = {"__name__": "recipe"}, blocks(page, "python|sh")
     assert steps

@@ -141,6 +141,7 @@ except ImportError as error:
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_works_with_the_required_dependencies_alone(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

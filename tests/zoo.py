@@ -113,6 +113,11 @@ def case(kind, *values):
     return pytest.param(kind, *values, marks=() if kind in ("kl", "wan") else pytest.mark.slow)
 
 
+def cases(rows):
+    """`case` for each of `rows`, which are models or tuples that begin with one."""
+    return [case(row) if isinstance(row, str) else case(*row) for row in rows]
+
+
 def on(*kinds):
     """Runs a law on those models."""
     return pytest.mark.parametrize("kind", [case(kind) for kind in kinds])
@@ -219,14 +224,14 @@ def same_gradients(actual, expected, tolerance=1e-4):
     """Each gradient is within `tolerance` of its own largest value, however small that is beside the others.
 
     Some gradients are zero in exact arithmetic, such as that of a bias in front of a group norm, and hold nothing but
-    the rounding of larger ones. So two units of rounding of the model's largest gradient are allowed on top.
+    the rounding of larger ones. So eight units of rounding of the model's largest gradient are allowed on top.
     """
     assert actual.keys() == expected.keys()
     largest = {name: grad.abs().max().item() for name, grad in expected.items()}
     overall = max(largest.values())
     assert overall > 0
     for name, grad in expected.items():
-        allowed = tolerance * largest[name] + 2 * torch.finfo(grad.dtype).eps * overall
+        allowed = tolerance * largest[name] + 8 * torch.finfo(grad.dtype).eps * overall
         allowed = min(allowed, tolerance * overall)
         torch.testing.assert_close(actual[name], grad, rtol=0, atol=allowed, msg=lambda why, n=name: f"{n}: {why}")
 

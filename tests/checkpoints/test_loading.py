@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import vaezoo
 from tests.families.test_parity import OPTIONS
 from tests.processes import python
-from tests.zoo import close, latents, oracle, pixels, small
+from tests.zoo import cases, close, latents, oracle, pixels, small
 from vaezoo._families.family import families
 
 LAYOUTS = {name: list(family.layouts) for name, family in families().items()}
@@ -41,7 +41,7 @@ def kl():
     return small("kl", **GUESSABLE)
 
 
-@pytest.mark.parametrize(("kind", "options"), OPTIONS, ids=lambda v: v if isinstance(v, str) else "+".join(v))
+@pytest.mark.parametrize(("kind", "options"), cases(OPTIONS), ids=lambda v: v if isinstance(v, str) else "+".join(v))
 def test_every_width_and_depth_is_read_from_the_tensors(kind, options, tmp_path, no_grad):
     vae = small(kind, **options)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
@@ -160,7 +160,7 @@ def test_float8_and_mixed_names_load(kl, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "qwen21", "ltx", "hunyuan", "hunyuan15"]
+    "kind", cases(["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "qwen21", "ltx", "hunyuan", "hunyuan15"])
 )
 def test_half_a_model_does_its_half(kind, tmp_path, no_grad):
     vae = small(kind, **({"decoder_block_out_channels": (4, 8, 8)} if kind == "flux2" else {}))
@@ -341,6 +341,7 @@ print((peak() - before) / sum(t.nbytes for t in vae.state_dict().values()))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("suffix", [".safetensors", pytest.param(".ckpt", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_loading_from_an_all_in_one_file_peaks_near_the_autoencoders_size(suffix, tmp_path):
     state = {
         f"first_stage_model.{k}": torch.ones(v.shape)

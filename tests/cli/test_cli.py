@@ -89,6 +89,7 @@ def test_a_mistake_gets_one_line(arguments, words, tmp_path, capsys, monkeypatch
 
 
 @pytest.mark.parametrize(("package", "file", "extra"), [("PIL", "a.png", "image"), ("av", "a.mp4", "video")])
+@pytest.mark.slow
 def test_a_missing_extra_gets_the_install_command(package, file, extra, tmp_path):
     (tmp_path / file).touch()
     code = f"import sys; sys.modules[{package!r}] = None; from vaezoo._cli import main; sys.exit(main())"

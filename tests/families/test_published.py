@@ -28,6 +28,7 @@ def test_the_original_file_converts_to_the_published_diffusers_weights():
     same_weights(published("stabilityai/sdxl-vae/sdxl_vae.safetensors"), published("sdxl-vae"))
 
 
+@pytest.mark.slow
 def test_a_photograph_gives_diffusers_values_on_every_route(no_grad):
     import diffusers
 

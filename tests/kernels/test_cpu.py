@@ -211,7 +211,6 @@ def test_group_norm_is_exact_far_from_zero(recording):
 
 
 @every_one_in_diffusers
-@pytest.mark.slow
 def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     vae = small(kind, **WIDE[kind])
     z = latents(vae, 1, batch=1, latent=(16, 16))

@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("row", rows.TRAFFIC, ids=lambda row: row.key)
+@pytest.mark.slow
 def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
     found = dict(traffic.of_row(row))
     assert found["triton"].other_bytes <= row.target * 1e9
@@ -24,6 +25,7 @@ def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
 
 
 @pytest.mark.parametrize("row", rows.OVERHEAD, ids=lambda row: row.key)
+@pytest.mark.slow
 def test_little_is_moved_between_the_products(row):
     found = dict(traffic.of_row(row))
     assert found["triton"].other_bytes <= row.target * found["triton"].product_bytes

@@ -9,6 +9,7 @@ import vaezoo
 from tests.spies import Operations
 from tests.zoo import (
     DEVICE,
+    cases,
     close,
     gradients,
     latents,
@@ -219,7 +220,7 @@ def test_whole_models_give_the_formulas_values(kind, no_grad):
         close(*both_backends(lambda: torch.cat(list(vae.decode_stream(z)), 2)), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc"])
+@pytest.mark.parametrize("kind", cases(["kl", "wan22", "cogvideox", "dc"]))
 def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 2, batch=1, latent=(6, 8))
@@ -231,7 +232,7 @@ def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
     close(*both_backends(lambda: vae.decode(z, wrap="both")), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["wan", "cogvideox"])
+@pytest.mark.parametrize("kind", cases(["wan", "cogvideox"]))
 def test_a_cache_moves_between_backends(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 5, batch=1, latent=(2, 3))
@@ -242,8 +243,7 @@ def test_a_cache_moves_between_backends(kind, no_grad):
         close(torch.cat([head, tail], 2), vae.decode(z), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan", "cogvideox", "dc"])
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", cases(["kl", "wan", "cogvideox", "dc"]))
 def test_checkpointed_training_gives_the_formulas_gradients(kind):
     vae = least(kind).to(DEVICE).set_checkpointing(True)
     z, found = latents(vae, 2, batch=1, latent=(2, 3)), []

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import vaezoo
-from tests.zoo import FAMILIES, close, latents, loss_of, pixels, small, smallest
+from tests.zoo import FAMILIES, cases, close, latents, loss_of, pixels, small, smallest
 
 
 def with_lora(vae):
@@ -14,7 +14,7 @@ def with_lora(vae):
     return get_peft_model(vae, LoraConfig(r=2, target_modules=targets))
 
 
-@pytest.mark.parametrize(("kind", "frames"), [*((kind, 9) for kind in FAMILIES), ("wan", None), ("ltx", None)])
+@pytest.mark.parametrize(("kind", "frames"), cases([*((kind, 9) for kind in FAMILIES), ("wan", None), ("ltx", None)]))
 def test_lora_trains_and_merges(kind, frames, tmp_path):
     vae = small(kind).set_checkpointing(True)
     x, z = pixels(vae, frames), latents(vae, frames and 3)

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
 import vaezoo
-from tests.zoo import FAMILIES, close, every_family, latents, pixels, small, smallest
+from tests.zoo import FAMILIES, cases, close, every_family, latents, pixels, small, smallest
 from vaezoo import _ops
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -106,7 +106,7 @@ ONE_OF_EACH_SORT = ("layerwise casting", "sequential offload", "lora", "reflect"
 
 @pytest.mark.parametrize(
     ("kind", "change"),
-    [(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)],
+    cases([(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)]),
 )
 def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     vae, called = small(kind), small(kind)
@@ -134,7 +134,6 @@ def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
 
 
 @pytest.mark.parametrize("change", ["sequential offload", "block offload", "lora", "reflect"])
-@pytest.mark.slow
 def test_those_changes_keep_the_fused_kernels(change):
     vae = small("wan", dim_mult=(1, 1), temperal_downsample=(True,))
     z = latents(vae, 2, batch=1, latent=(2, 3))
@@ -145,7 +144,6 @@ def test_those_changes_keep_the_fused_kernels(change):
 
 
 @every_family
-@pytest.mark.slow
 def test_autocast_keeps_the_route_and_the_saved_arithmetic(kind):
     vae = small(kind)
     z = latents(vae, None)

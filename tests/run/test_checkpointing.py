@@ -84,6 +84,7 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
 
 
 @pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
+@pytest.mark.slow
 def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
     row = Row("checkpointing", name, "decode", (33, 480, 720), 0.25)
     assert memory.checkpointing(row, None, None, torch.float32)["ratio"] <= row.target

@@ -41,7 +41,12 @@ WHOLE, STEPS = ["encode", "decode", "forward", "encoder", "decoder"], ["encode_s
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [case(kind, name) for kind in FAMILIES for name in WHOLE + STEPS * (kind in CAUSAL)]
+    ("kind", "name"),
+    [
+        case(kind, name) if name in ("decode", "encode_step") else pytest.param(kind, name, marks=pytest.mark.slow)
+        for kind in FAMILIES
+        for name in WHOLE + STEPS * (kind in CAUSAL)
+    ],
 )
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     vae, graphs = least(kind), Graphs()
@@ -106,6 +111,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
 
 
 @on("kl", "cogvideox", "dc", "wan", "wan22", "qwen21", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15")
+@pytest.mark.slow
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime
 
@@ -120,7 +126,6 @@ def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
         close(torch.from_numpy(result), first(getattr(vae, name)(other)), 1e-4)
 
 
-@pytest.mark.slow
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     vae = least("kl").compile(backend="eager")
     z = latents(vae)
@@ -170,6 +175,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
 
 
 @on("wan", "kl")
+@pytest.mark.slow
 def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
     processor("zen-3")
     plain = small(kind, **WIDE[kind])
@@ -211,6 +217,7 @@ def free_axes(x):
 
 
 @on("kl", "wan", "cogvideox", "dc", "taehv")
+@pytest.mark.slow
 def test_export_with_a_dynamic_batch_and_size(kind, no_grad):
     vae = least(kind)
     for half, make, frames in ((vae.encoder, pixels, 9), (vae.decoder, latents, 3)):
@@ -231,6 +238,7 @@ def test_the_streaming_step_exports(kind, no_grad):
 
 
 @on("kl", "dc")
+@pytest.mark.slow
 def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
     import onnxruntime
 

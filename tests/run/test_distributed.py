@@ -11,8 +11,9 @@ OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
 @pytest.mark.parametrize(
     ("scenarios", "kinds", "processes"),
     [
-        ("ddp accelerate", "wan", 2),
-        pytest.param("ddp fsdp together rows", "kl", 2, marks=pytest.mark.slow),
+        ("ddp", "kl wan", 2),
+        pytest.param("accelerate", "wan", 2, marks=pytest.mark.slow),
+        pytest.param("fsdp together rows", "kl", 2, marks=pytest.mark.slow),
         pytest.param("fsdp together", "wan", 2, marks=pytest.mark.slow),
         pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.slow),
         *(

@@ -41,7 +41,6 @@ def test_the_plan_is_what_runs(backend, recording, options, route, reason):
 
 
 @every_model
-@pytest.mark.slow
 def test_the_torch_backend_gives_the_same_values_within_its_estimate(kind, no_grad):
     vae = small(kind)
     z = latents(vae, latent=(12, 16))
@@ -96,5 +95,6 @@ with vaezoo.backend("triton"):
 """
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_and_triton_needs_a_gpu_or_its_interpreter():
     assert "cannot run on the device cpu" in python("-c", IMPORTS, TRITON_INTERPRET=0).stdout

@@ -8,13 +8,16 @@ import vaezoo
 from benchmarks import contenders, memory, rows
 from tests.spies import Operations
 from tests.zoo import (
+    FAMILIES,
+    SMALL,
     WIDE,
     both_ways,
     call,
+    case,
+    cases,
     close,
     every_causal,
     every_family,
-    every_model,
     gradients,
     input_for,
     latents,
@@ -36,8 +39,11 @@ from vaezoo._run import budgets, route
 FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
 
-@every_model
-@both_ways
+@pytest.mark.parametrize(
+    ("kind", "direction"),
+    [(kind, "decode") if kind in FAMILIES else case(kind, "decode") for kind in SMALL]
+    + [case(kind, "encode") for kind in SMALL],
+)
 def test_every_budget_gives_the_plain_values(kind, direction):
     vae = small(kind)
     x = input_for(vae, direction, latent=(7, 5))
@@ -53,13 +59,15 @@ def test_every_budget_gives_the_plain_values(kind, direction):
 
 @pytest.mark.parametrize(
     ("kind", "wide", "dtype", "latent"),
-    [
-        *((kind, False, torch.float32, (24, 32)) for kind in ("kl", "wan", "wan22", "cogvideox", "dc", "dc-bn")),
-        *((kind, True, torch.float32, (16, 12)) for kind in WIDE),
-        *((kind, False, torch.bfloat16, (32, 24)) for kind in FIRST_FOUR),
-        *((kind, True, torch.float32, (3, 4)) for kind in FIRST_FOUR),
-        ("kl", False, torch.float64, (20, 20)),
-    ],
+    cases(
+        [
+            *((kind, False, torch.float32, (24, 32)) for kind in ("kl", "wan", "wan22", "cogvideox", "dc", "dc-bn")),
+            *((kind, True, torch.float32, (16, 12)) for kind in WIDE),
+            *((kind, False, torch.bfloat16, (32, 24)) for kind in FIRST_FOUR),
+            *((kind, True, torch.float32, (3, 4)) for kind in FIRST_FOUR),
+            ("kl", False, torch.float64, (20, 20)),
+        ]
+    ),
     ids=str,
 )
 @both_ways
@@ -84,9 +92,9 @@ def test_the_estimate_bounds_the_measured_peak_closely(
     ("features", "count", "dtype"),
     [
         ("zen-4", 1, torch.float32),
-        ("zen-4", 2, torch.float32),
-        ("ice-lake", 16, torch.float32),
-        ("zen-4", 2, torch.bfloat16),
+        pytest.param("zen-4", 2, torch.float32, marks=pytest.mark.slow),
+        pytest.param("ice-lake", 16, torch.float32, marks=pytest.mark.slow),
+        pytest.param("zen-4", 2, torch.bfloat16, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -128,6 +136,7 @@ def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
 
 @pytest.mark.parametrize("name", [rows.FLUX, rows.QWEN, rows.WAN21, rows.COG, rows.DC])
 @both_ways
+@pytest.mark.slow
 def test_the_default_plan_needs_less_than_diffusers(name, direction):
     row = rows.Row("memory", name, direction, (9, 256, 256) if name in (rows.WAN21, rows.COG) else (512, 512), 1)
     vae = contenders.ours(row, "meta", torch.float32)
@@ -138,7 +147,7 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 @every_causal
 def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     vae = small(kind)
-    z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 24))
+    z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 12))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
     for run in (
         lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=kind.startswith("ltx"), max_memory=budget)[0]],
@@ -175,10 +184,12 @@ def test_gradients_survive_a_budget(kind):
 
 @pytest.mark.parametrize(
     ("kind", "wrap"),
-    [
-        *((kind, "both") for kind in ("kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15")),
-        *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
-    ],
+    cases(
+        [
+            *((kind, "both") for kind in ("kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15")),
+            *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
+        ]
+    ),
 )
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, no_grad):
     vae, axes = small(kind), {"width": [-1], "height": [-2], "both": [-2, -1]}[wrap]
@@ -219,6 +230,7 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
         ("cogvideox-5b-vae", "decode", (1, 16, 3, 135, 240), False),
     ],
 )
+@pytest.mark.slow
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
     with torch.set_grad_enabled(recording), Operations() as seen:

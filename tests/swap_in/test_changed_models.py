@@ -121,7 +121,6 @@ def test_random_changes_give_diffusers_values_or_one_of_our_errors(kind, seed, n
 
 
 @every_model
-@pytest.mark.slow
 def test_swap_takes_a_bare_model_of_either_library(kind, no_grad):
     theirs, native = stock(kind), small(kind)
     x, z = pixels(native), latents(native)

@@ -21,13 +21,13 @@ from tests.spies import Graphs
 from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, present, timestep_for
 from tests.zoo import (
     FAMILIES,
-    calls_of,
     close,
     fewest_stages,
     gradients,
     latents,
     loss_of,
     noise,
+    on,
     pixels,
     same_gradients,
     small,
@@ -286,8 +286,9 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 
 
-@calls_of(
-    dict.fromkeys(present(*FAMILIES), ("forward", "decode", "encode")), quick="taesd.forward", slow="qwen21.forward"
+@on(*present(*FAMILIES))
+@pytest.mark.parametrize(
+    "name", [pytest.param("forward", marks=pytest.mark.slow), "decode", pytest.param("encode", marks=pytest.mark.slow)]
 )
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""

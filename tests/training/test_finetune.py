@@ -94,10 +94,11 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "tolerance"),
     [
-        ("wan", "--checkpointing --decoder-only --augment", 1e-5),
-        pytest.param("taesd", "--checkpointing --compile --bf16", 1e-2, marks=pytest.mark.slow),
+        ("wan", "--checkpointing --decoder-only --augment", 1e-4),
+        ("taesd", "--checkpointing --compile --bf16", 1e-2),
     ],
 )
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, options, tolerance, tmp_path):
     settings = ["--steps=3", "--lr=1e-4", "--ema=0.9", "--adversarial=0.5", "--adversarial-start=1", *options.split()]
     python(*arguments(tmp_path, kind, "one"), *settings, "--accumulate=4")
@@ -106,7 +107,7 @@ def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, o
     for optimizer in ("optimizer", "discriminator_optimizer"):
         states = (torch.load(tmp_path / run / "state.pt")[optimizer]["state"].values() for run in ("two", "one"))
         two, one = (torch.cat([entry["exp_avg"].flatten() for entry in state]) for state in states)
-        assert (two - one).norm() <= 10 * tolerance * one.norm()
+        assert (two - one).norm() <= tolerance * one.norm()
     before, after = small(kind), vaezoo.load(tmp_path / "two" / "model.safetensors")
     assert torch.equal(next(after.encoder.parameters()), next(before.encoder.parameters())) == (
         "--decoder-only" in options
