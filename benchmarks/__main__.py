@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from . import measure, memory, report, speed, targets, traffic
+from . import gradients, host, measure, memory, report, speed, targets, traffic
 from .rows import rows
 
 RUNNERS = {
@@ -18,7 +18,11 @@ RUNNERS = {
     "overhead": traffic.measure,
     "length": memory.by_length,
     "memory": memory.bounded,
-    "checkpointing": memory.checkpointing,
+    "peaks": memory.gpu_peaks,
+    "gradients": gradients.counted,
+    "step": gradients.step,
+    "calls": host.calls,
+    "host": host.seconds,
 }
 
 

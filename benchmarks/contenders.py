@@ -21,6 +21,16 @@ def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Aut
     return vaezoo.create(row.model, device=device, dtype=dtype).train(row.task == "train")
 
 
+def narrowed(row: Row, factor: int, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Autoencoder:
+    """With all of its layers, and `factor` times fewer channels."""
+    config = vaezoo.create(row.model, device="meta").arch.to_config()
+    widths = {key: value for key, value in config.items() if key.endswith("block_out_channels") and value}
+    narrow = {key: [n // factor for n in value] for key, value in widths.items()}
+    narrow |= {k: config[k] // factor for k in ("base_dim", "decoder_base_dim", "norm_num_groups") if config.get(k)}
+    torch.manual_seed(0)
+    return vaezoo.create(row.model, device=device, dtype=dtype, **narrow).eval()
+
+
 def twin(vae: vaezoo.Autoencoder) -> vaezoo.Autoencoder:
     """Another model with the same weights."""
     with torch.device("meta"):

@@ -88,11 +88,7 @@ def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
 
 def _tiling_error(row: Row, x: torch.Tensor) -> float:
     """The RMS difference over the plain result's deviation. A quarter of the width shows it sooner."""
-    config = vaezoo.create(row.model, device="meta").arch.to_config()
-    narrow = {key: [n // 4 for n in value] for key, value in config.items() if key.endswith("block_out_channels")}
-    narrow |= {key: config[key] // 4 for key in ("base_dim", "decoder_base_dim", "norm_num_groups") if config.get(key)}
-    torch.manual_seed(0)
-    vae = vaezoo.create(row.model, device=x.device, dtype=x.dtype, **narrow).eval()
+    vae = contenders.narrowed(row, 4, x.device, x.dtype)
     tiler = _enable_tiling(vaezoo.diffusers.swap(contenders.theirs(vae)))  # It gives diffusers' values, sooner.
     plain, tiled = (contenders.call(model, row.task)(x).float() for model in (vae, tiler))
     return ((tiled - plain).square().mean().sqrt() / plain.std()).item()
@@ -105,14 +101,22 @@ def _enable_tiling(model: Any) -> Any:
     return model
 
 
-def checkpointing(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The counted peaks of a decoder's forward and backward pass, gradients of the weights included."""
-    vae, peaks = contenders.ours(row, "meta", dtype), []
-    z = contenders.input_of(vae, row).requires_grad_()
-    for enabled in (False, True):
-        vae.set_checkpointing(enabled).zero_grad()
-        peaks.append(counted(lambda: vae.decode(z).square().mean().backward()))
-    return {"plain_bytes": peaks[0], "bytes": peaks[1], "ratio": peaks[1] / peaks[0]}
+def gpu_peaks(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The counted peaks of the GPU path in bfloat16, with the output: by default, and at the least budget."""
+    vae = contenders.ours(row, "meta", torch.bfloat16)
+    z = contenders.input_of(vae, row)
+    found = {"untiled_bytes": counted(functools.partial(contenders.call(contenders.theirs(vae), "decode"), z))}
+    with vaezoo.backend("triton"):
+        found["default_bytes"] = counted(functools.partial(contenders.call(vae, "decode"), z))
+        found["bytes"] = least_budget(vae, z.shape) + vae.pixel_shape(z.shape).numel() * z.itemsize
+    return found | {"ratio": found["default_bytes"] / found["untiled_bytes"]}
+
+
+def least_budget(vae: vaezoo.Autoencoder, shape: torch.Size, backward: bool = False) -> int:
+    try:
+        return vae.estimate_memory("decode", shape, 0, backward=backward)
+    except vaezoo.BudgetError as error:
+        return error.minimum
 
 
 def by_length(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

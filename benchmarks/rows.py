@@ -16,6 +16,8 @@ class Row(NamedTuple):
     """Of the pixels: (H, W) or (T, H, W)."""
     target: float
     batch: int = 1
+    budget: int | None = None
+    """In GiB."""
 
     @property
     def serving(self) -> bool:
@@ -25,6 +27,7 @@ class Row(NamedTuple):
     @property
     def key(self) -> str:
         size = "x".join(map(str, self.size)) + f"-batch{self.batch}" * (self.batch > 1)
+        size += f"-in{self.budget}GiB" if self.budget else ""
         return f"{self.section}/{self.model}/{self.task}/{size}"
 
 
@@ -36,9 +39,9 @@ TRAFFIC = [
     *_both("traffic", FLUX, (1024, 1024), 11, 19),
     *_both("traffic", QWEN, (1024, 1024), 8, 11),
     *_both("traffic", DC, (1024, 1024), 21, 25),
-    *_both("traffic", WAN21, (17, 480, 832), 60, 85),
-    *_both("traffic", WAN22, (17, 704, 1280), 60, 175),
-    *_both("traffic", COG, (17, 480, 720), 70, 130),
+    *_both("traffic", WAN21, (17, 480, 832), 60, 55),
+    *_both("traffic", WAN22, (17, 704, 1280), 60, 125),
+    *_both("traffic", COG, (17, 480, 720), 70, 100),
 ]
 """The target is the most gigabytes that the `triton` backend moves between its products."""
 OVERHEAD = [
@@ -55,6 +58,33 @@ OVERHEAD = [
     for row in _both("overhead", model, size, 2.2, 2.2)
 ]
 """The same counts. The target is the most bytes between the products for each byte that they move themselves."""
+CALLS = [
+    Row("calls", model, "decode", size, target)
+    for model, size, target in (
+        (FLUX, (1024, 1024), 3900),
+        (QWEN, (1024, 1024), 3900),
+        (DC, (1024, 1024), 6600),
+        (TAEF1, (1024, 1024), 2000),
+        (WAN21, (17, 480, 832), 23_000),
+        (COG, (17, 480, 720), 24_000),
+        (LTX2, (121, 512, 768), 30_000),
+    )
+]
+"""The target is the most Python calls in a warm decode."""
+GRADIENTS = [
+    Row("gradients", model, "decode", size, work, budget=budget)
+    for model, size, budget, work in (
+        (WAN21, (81, 480, 832), 12, 5.5),
+        (WAN21, (81, 480, 832), 20, 4.5),
+        (WAN21, (161, 480, 832), 12, 6.5),
+        (WAN22, (121, 704, 1280), 22, 5.5),
+        (COG, (49, 480, 720), 22, 4.5),
+        (HUNYUAN15, (33, 480, 832), 22, 5.5),
+        (FLUX, (1024, 1024), 4, 2.7),
+        (FLUX, (1024, 1024), 9, 2.2),
+    )
+]
+"""The target is the most arithmetic of both passes through a frozen decoder, in forward passes."""
 
 
 def rows(gpu: bool, quick: bool) -> list[Row]:
@@ -93,7 +123,11 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
         *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
         Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
-        *(Row("checkpointing", model, "decode", (33, 480, 720), 0.25) for model in (WAN21, COG)),
+        *GRADIENTS,
+        Row("step", WAN21, "decode", (81, 480, 832) if gpu else (49, 64, 64), 0.25),
+        *CALLS,
+        *(row._replace(section="host", target=2) for row in CALLS),
+        *(row._replace(section="peaks", target=1) for row in CALLS if row.model != TAEF1),
         *TRAFFIC,
         *OVERHEAD,
         Row("precompute", QWEN, "encode", image, 0.9, 16),

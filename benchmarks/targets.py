@@ -8,8 +8,9 @@ from .rows import QWEN
 OURS = ("vaezoo", "prepacked", "compiled")
 """The default call; after `prepack()`; and after `compile()` as well."""
 OVER_BEST_ENGINE = {"float32": 1.5, "bfloat16": 1.1}
+OVER_OPENVINO = 2
 SHARE_OF_LIMIT = 0.6
-LESS_IS_BETTER = ("scaling", "memory", "length", "checkpointing", "traffic", "overhead")
+LESS_IS_BETTER = ("scaling", "memory", "length", "gradients", "step", "calls", "host", "peaks", "traffic", "overhead")
 
 
 def best_of(row: dict[str, Any], ours: bool) -> tuple[str, float] | None:
@@ -27,6 +28,8 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
         row["ratio"] > target if row["section"] in LESS_IS_BETTER else row["ratio"] < target
     ):
         yield f"{row['ratio']:.2f} against {target:g}"
+    if row["section"] == "gradients" and row["bytes"] > row["budget"] << 30:
+        yield "a peak above the budget"
     if row["section"] == "training" and found["vaezoo"]["peak_bytes"] > found["diffusers"]["peak_bytes"]:
         yield "a higher peak than diffusers'"
     if row["section"] != "speed" or "prepacked" not in found:
@@ -34,6 +37,9 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
     best, other = best_of(row, True), best_of(row, False)
     if best and other and other[1] / best[1] < (OVER_BEST_ENGINE[row["dtype"]] if on_cpu else 1):
         yield f"{other[1] / best[1]:.2f} times {other[0]}"
+    is_picture = row["dtype"] == "float32" and len(row["size"]) == 2
+    if is_picture and best and "openvino" in found and (lead := found["openvino"]["median"] / best[1]) < OVER_OPENVINO:
+        yield f"{lead:.2f} times OpenVINO"
     if "compiled" in found and found["compiled"]["median"] > found["vaezoo"]["median"]:
         yield "slower compiled"
     if on_cpu and row["flops_per_second"] < SHARE_OF_LIMIT * limit:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.zoo import CAUSAL, close, gradients, latents, least, loss_of, pixels, same_gradients, small
+from tests.zoo import CAUSAL, close, gradients, latents, least, loss_of, pixels, same_gradients, small, smallest
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
@@ -67,6 +67,25 @@ def fsdp(kinds):
 
     compare(fully_shard, [kind for kind in kinds if kind in ("kl", "wan")])
     compare(lambda vae: by_block(vae.set_checkpointing(True)), kinds)
+
+
+def budgets(kinds):
+    """The backward pass runs the chunks again, and the ranks have clips of different lengths."""
+    from torch.distributed.fsdp import fully_shard
+
+    def bounded(wrap):
+        def wrapped(vae):
+            x = pixels(vae, 17, latent=(2, 2))
+            shapes = {"encode": x.shape, "decode": vae.latent_shape(x.shape)}
+            budget = max(smallest(vae, *pair, backward=True) for pair in shapes.items())
+            assert vae.explain("decode", shapes["decode"], budget, backward=True).extra_work
+            vae._max_memory = budget
+            return wrap(vae)
+
+        return wrapped
+
+    compare(bounded(DistributedDataParallel), kinds)
+    compare(bounded(fully_shard), kinds)
 
 
 def accelerate(kinds):

@@ -213,7 +213,7 @@ def settled(vae, frames=3):
 
 def loss_of(recon, posterior=None):
     weights = noise(*recon.shape[1:], seed=7).to(recon.device)
-    return (recon.float() * weights).square().mean() + (0 if posterior is None else 1e-3 * posterior.kl().mean())
+    return (recon * weights).square().mean() + (0 if posterior is None else 1e-3 * posterior.kl().mean())
 
 
 def gradients(vae):

@@ -12,6 +12,7 @@ if _TYPE_CHECKING:
     from ._latents import Posterior
     from ._loading import CheckpointInfo, create, inspect, load
     from ._overwriting import check_outputs
+    from ._progress import progress
     from ._run.explain import Plan
     from ._saving import save
     from .data._dataset import LatentDataset
@@ -37,6 +38,7 @@ __all__ = [
     "list_models",
     "load",
     "preview_for",
+    "progress",
     "save",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "create": "_loading",
     "inspect": "_loading",
     "load": "_loading",
+    "progress": "_progress",
     "save": "_saving",
 }
 _SUBPACKAGES = ("data", "diffusers", "training")

@@ -1,6 +1,6 @@
 """The calls that every autoencoder has."""
 
-import sys
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -9,16 +9,16 @@ from torch import Tensor
 
 from . import _shapes
 from ._chunking import Direction
-from ._errors import ShapeError, UsageError
+from ._errors import BudgetError, ShapeError, UsageError
+from ._kernels.compiling import CompiledSteps
+from ._kernels.tensors import is_traced
 from ._latents import Posterior, Statistics, posterior_of
 from ._ops import Block, packing
-from ._run import explain, passes, streams, windowed
-from ._run.budgets import parse_bytes
-from ._run.compiling import CompiledSteps
+from ._run import explain, scan, stream, windows
+from ._run.execute import Mode
 from ._run.explain import Plan
-from ._run.mode import Mode
-from ._run.network import HALVES, STEPS, Network
-from ._run.request import Options, Request
+from ._run.model import HALVES, STEPS, Call, Network, holding_at_most
+from ._run.request import Options, parse_bytes
 from ._shapes import Shape
 
 Wrap = Literal["width", "height", "both"] | None
@@ -40,7 +40,8 @@ class Autoencoder(Network):
 
     Every encoding and decoding call takes these keywords:
 
-    - `max_memory`: bytes, or text such as `"1GiB"`. The same values, within that much working memory.
+    - `max_memory`: bytes, or text such as `"1GiB"`. The same values, within that much working memory. It bounds
+      the backward pass too.
     - `wrap`: `"width"`, `"height"` or `"both"`. Pad from the opposite edge, for panoramas and textures.
     - `group`: a `torch.distributed` process group. Its ranks pass the same input, each computes a share of the
       rows, and all get the whole result.
@@ -50,6 +51,7 @@ class Autoencoder(Network):
 
     Every decoding call also takes these:
 
+    - `output_dtype`: `torch.uint8` gives 0 to 255, converted chunk by chunk on the device, and no gradient.
     - `timestep`: for LTX-Video from 0.9.1 on, how noisy the latents are: a number, or one for each sample. None is 0.
     - `generator`: seeds the noise that the decoder of LTX-Video 0.9.1 adds. Other decoders draw nothing.
     """
@@ -126,6 +128,7 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Pixels, with as many axes as `z`.
 
@@ -134,7 +137,7 @@ class Autoencoder(Network):
             size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
             clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
-        options = self._options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
         how: dict[str, Any] = {"clamp": clamp, "size": size, "timestep": timestep, "generator": generator}
         return self._pass("decode", z, self._latents(z), options, **how)
 
@@ -169,7 +172,8 @@ class Autoencoder(Network):
             return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
         if x is None or latents is not None:
             raise UsageError("Pass either pixels or latents=, and not both.")
-        posterior = self.encode(x, pad=pad, **options)
+        with self._sharing_budget(x, self._options(max_memory, wrap, group, None, window)):
+            posterior = self.encode(x, pad=pad, **options)
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
         return self.decode(z, size=x.shape[2:], **decoding), posterior
 
@@ -196,7 +200,7 @@ class Autoencoder(Network):
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
         options = self._options(max_memory, wrap, group, output_device, window)
-        moments, cache = streams.step(self, "encode", x, cache, options, last)
+        moments, cache = stream.step(self, "encode", x, cache, options, last)
         return posterior_of(moments, self.arch.variational), cache
 
     def decode_step(
@@ -213,6 +217,7 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        output_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Decode the next latent frames of a stream, and return the next cache. `cache` is not changed.
 
@@ -222,11 +227,9 @@ class Autoencoder(Network):
         `last=True` ends the stream, and the cache comes back empty. LTX's decoder looks ahead and windows overlap, so
         they hold frames back until then. The `z` of that step may have no frames.
         """
-        _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
-        options = self._options(max_memory, wrap, group, output_device, window)
-        return streams.step(
-            self, "decode", z, cache, options, last, clamp=clamp, timestep=timestep, generator=generator
-        )
+        self._checked_chunk(z)
+        options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
+        return stream.step(self, "decode", z, cache, options, last, clamp=clamp, timestep=timestep, generator=generator)
 
     def decode_stream(
         self,
@@ -241,17 +244,22 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        output_dtype: torch.dtype | None = None,
     ) -> Iterator[Tensor]:
         """As `decode`, but yield frames as they are done. An image comes in one piece.
 
         `z` may also be an iterable of latents, such as a generator: the chunks of one clip, cut as for `decode_step`.
         """
-        options = self._options(max_memory, wrap, group, output_device, window)
+        options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
         how: dict[str, Any] = {"clamp": clamp, "timestep": timestep, "generator": generator}
         if isinstance(z, Iterable) and not hasattr(z, "shape") and not isinstance(z, Posterior):
-            return Mode.current(self.device).kept_for(self._decoded_chunks(z, size, options, how))
-        request, clip = self._clip_request("decode", z, self._latents(z), options, size=size, **how)  # type: ignore[arg-type]
-        pieces = (windowed if request.windows else passes).stream(request, clip)
+            chunks = map(self._checked_chunk, z)
+            return Mode.current(self.device).kept_for(stream.over_chunks(self, chunks, size, options, **how))
+        call, clip = self._clip_call("decode", z, self._latents(z), options, size=size, streams=True, **how)  # type: ignore[arg-type]
+        if window is None:
+            pieces = scan.stream(call, clip)
+        else:
+            pieces = windows.stream(call, self._windows("decode", window), clip)
         return pieces if clip is z else (y.squeeze(2) for y in pieces)
 
     def normalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
@@ -295,15 +303,19 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         window: Window = None,
+        backward: bool = False,
     ) -> int:
         """The peak bytes of that call without gradients, above the weights, the input and the output.
+
+        With `backward`, it is the peak of both passes, for the input and for the weights that now need gradients.
 
         Raises:
             BudgetError: `max_memory` is too small.
         """
-        return explain.estimate(
-            self._request_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
-        )
+        with torch.no_grad():
+            return self.explain(
+                direction, shape, max_memory, wrap=wrap, group=group, window=window, backward=backward
+            ).peak
 
     def explain(
         self,
@@ -314,10 +326,14 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         window: Window = None,
+        backward: bool = False,
     ) -> Plan:
-        """How that call would run here, in this grad mode and with this backend, and why. It runs nothing."""
+        """How that call would run here, in this grad mode and with this backend, and why. It runs nothing.
+
+        With `backward`, it is the plan of both passes, as for `estimate_memory`.
+        """
         return explain.explain(
-            self._request_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
+            self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window)), backward
         )
 
     def prepack(self: Self, enabled: bool = True) -> Self:
@@ -360,44 +376,48 @@ class Autoencoder(Network):
 
     def _pass(self, direction: Direction, x: Tensor, shape: Shape, options: Options, **how: Any) -> Tensor:
         """The raw output for `x`, which has or is to be padded to `shape`."""
-        request, clip = self._clip_request(direction, x, shape, options, **how)
-        y = windowed.run(request, clip) if request.windows else passes.run(request, clip)[0]
+        call, clip = self._clip_call(direction, x, shape, options, **how)
+        if options.window is None:
+            y = scan.run(call, clip)[0]
+        else:
+            y = windows.run(call, self._windows(direction, options.window), clip)
         return y if clip is x else y.squeeze(2)
 
-    def _decoded_chunks(
-        self, chunks: Iterable[Tensor], size: Any, options: Options, how: dict[str, Any]
-    ) -> Iterator[Tensor]:
-        def steps() -> Iterator[Tensor]:
-            cache, z = dict[str, Tensor](), None
-            for z in chunks:
-                _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
-                y, cache = streams.step(self, "decode", z, cache, options, False, **how)
-                yield y
-            if z is not None:
-                yield streams.step(self, "decode", z[:, :, :0], cache, options, True, **how)[0]
-
-        given = 0
-        for y in steps():
-            *frames, height, width = _shapes.checked_size(size, (0, 0, sys.maxsize, *y.shape[3:])) or y.shape[3:]
-            y = y[:, :, : frames[0] - given if frames else None, :height, :width]
-            given += y.shape[2]
-            yield from [y.contiguous()] if y.shape[2] else ()
-
-    def _clip_request(
+    def _clip_call(
         self, direction: Direction, x: Tensor, shape: Shape, options: Options, size: Any = None, **how: Any
-    ) -> tuple[Request, Tensor]:
-        """The request and its input. To a video model, an image is a clip of one frame."""
-        size = _shapes.checked_size(size, _shapes.output_shape(self.arch, self._timing(), direction, shape, 0))
+    ) -> tuple[Call, Tensor]:
+        """The call and its input. To a video model, an image is a clip of one frame."""
+        if size is not None:
+            size = _shapes.checked_size(size, _shapes.output_shape(self.arch, self._timing(), direction, shape, 0))
         if self.arch.has_frame_axis and x.ndim == 4:
             x, shape = x.unsqueeze(2), (*shape[:2], 1, *shape[2:])
-        return self._request(direction, shape, options, x, size=size, **how), x
+        return self._call(direction, shape, options, x, size=size or (), **how), x
 
-    def _request_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Request:
+    def _call_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Call:
         if direction not in HALVES:
             raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
         (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
         shape = (*shape[:2], 1, *shape[2:]) if self.arch.has_frame_axis and len(shape) == 4 else tuple(shape)
-        return self._request(direction, shape, options)
+        return self._call(direction, shape, options)
+
+    def _windows(self, direction: Direction, window: Any) -> windows.Windows:
+        if self.arch.usual_window is None:
+            raise UsageError("window= is for HunyuanVideo 1. This model gives the whole clip's result in flat memory.")
+        return windows.Windows.of(direction, window, self._timing().factor)
+
+    def _sharing_budget(self, x: Tensor, options: Options) -> contextlib.AbstractContextManager[None]:
+        """For encoding `x` and then decoding it: what the encoder keeps must leave the decoder room."""
+        if options.max_memory is None or not torch.is_grad_enabled() or is_traced() or not isinstance(x, Tensor):
+            return contextlib.nullcontext()
+        call, needed = self._call_of_shape("decode", self.latent_shape(x.shape, pad=True), options), options.max_memory
+        if x.requires_grad or any(weight.requires_grad for weight in self.parameters()):
+            with contextlib.suppress(BudgetError):
+                needed = explain.explain(call, backward=True).peak
+        return holding_at_most(options.max_memory - needed)
+
+    def _checked_chunk(self, z: Tensor) -> Tensor:
+        _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
+        return z
 
     def _latents(self, z: Tensor) -> tuple[int, ...]:
         _shapes.check_tensor(z, "latents")
@@ -437,8 +457,18 @@ class Autoencoder(Network):
 
 
 def checked_options(
-    max_memory: Budget, wrap: Wrap = None, group: Any = None, output_device: Device = None, window: Window = None
+    max_memory: Budget,
+    wrap: Wrap = None,
+    group: Any = None,
+    output_device: Device = None,
+    window: Window = None,
+    output_dtype: torch.dtype | None = None,
 ) -> Options:
     if wrap not in WRAPS:
         raise UsageError(f"wrap must be one of {WRAPS}, not {wrap!r}.")
-    return Options(None if max_memory is None else parse_bytes(max_memory), wrap, group, output_device, window)
+    if output_dtype not in (None, torch.uint8) and not getattr(output_dtype, "is_floating_point", False):
+        raise UsageError(f"output_dtype must be torch.uint8 or a floating-point dtype, not {output_dtype!r}.")
+    budget = None if max_memory is None else parse_bytes(max_memory)
+    return Options(
+        budget, wrap, group, output_device, tuple(window) if isinstance(window, list) else window, output_dtype
+    )

@@ -13,7 +13,7 @@ class Chunk(NamedTuple):
     frames: int
     first: bool
     last: bool
-    drained: int | None = None
+    flush_lookahead: int | None = None
     """For a model that looks ahead: the layers whose delay, summed from the first, is at most this reach the clip's
     end.
     """
@@ -35,6 +35,10 @@ class Timing:
     @property
     def grows(self) -> bool:
         return bool(self.growing_entries)
+
+    def span_on_accelerators(self, direction: Direction) -> int:
+        """As `span`, where memory allows. Each border between chunks costs launches, and two copies of the cache."""
+        return self.span
 
     def chunks(self, direction: Direction, frames: int, first: bool, span: int, ends: bool) -> list[Chunk]:
         """`ends` says that no frames follow. The other arguments are those of `sizes`."""
@@ -113,6 +117,9 @@ class Causal(Timing):
     """Strictly causal: the first frame is one latent frame, and so is each later run of `factor`."""
 
     free = True
+
+    def span_on_accelerators(self, direction: Direction) -> int:
+        return 3 if direction == "decode" else 1
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
         unit = self.later(direction)

@@ -1,5 +1,6 @@
 """The posterior, and the statistics that take latents to and from what a diffusion model sees."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ._errors import ShapeError, UsageError
-from ._kernels.tensors import at_least_fp32
+from ._kernels.tensors import at_least_fp32, is_eager
 
 LOGVAR_RANGE = (-30.0, 20.0)
 
@@ -124,5 +125,17 @@ class Statistics:
     def _per_channel(self, z: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
         shape = (-1,) + (1,) * (z.ndim - 2)
-        mean, std = (torch.as_tensor(v, dtype=dtype, device=z.device).reshape(shape) for v in (self.mean, self.std))
-        return mean, std
+        mean, std = (
+            _on_device(tuple(v), dtype, z.device)
+            if is_eager(z) and not isinstance(v, Tensor)
+            else torch.as_tensor(v, dtype=dtype, device=z.device)
+            for v in (self.mean, self.std)
+        )
+        return mean.reshape(shape), std.reshape(shape)
+
+
+@functools.lru_cache(64)
+def _on_device(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy to a GPU waits for it, and cannot be captured in a CUDA graph. So it is made once."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)

@@ -66,6 +66,7 @@ def launches():
         bias=make.values(192),
         residual=x,
     )
+    run(TRITON.fill_border, make.map(), pad=(1, 1, 1, 1), modes=("reflect", "reflect"))
     return found
 
 

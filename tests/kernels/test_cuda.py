@@ -89,3 +89,44 @@ def test_no_default_call_waits_for_the_device(kind, no_grad):
         assert vae(x)[0].shape == x.shape
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_normalising_waits_for_nothing(no_grad):
+    vae = small("wan").cuda()
+    z = latents(vae).cuda()
+    vae.normalize(z)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        restored = vae.denormalize(vae.normalize(z))
+    graph.replay()
+    close(restored, z)
+
+
+def test_a_model_compiled_with_cuda_graphs_keeps_its_results_and_its_cache(no_grad):
+    vae = small("wan").cuda()
+    z = latents(vae, 6).cuda()
+    expected = vae.decode(z)
+    vae.compile(mode="reduce-overhead")
+    for y in [vae.decode(z) for _ in range(4)]:
+        close(y, expected, 1e-4)
+
+
+@every_family
+def test_a_budget_holds_in_both_passes(kind):
+    vae = small(kind).cuda().requires_grad_(False)
+    z = latents(vae, batch=1, latent=(64, 64)).cuda().requires_grad_()
+    budget, grad = 2 * smallest(vae, "decode", z.shape, backward=True), torch.ones_like(vae.decode(z))
+    expected = torch.autograd.grad(vae.decode(z), z, grad)[0]
+    peak, (found,) = peak_memory(lambda: torch.autograd.grad(vae.decode(z, max_memory=budget), z, grad), "cuda")
+    close(found, expected, 1e-3)
+    assert peak - grad.nbytes - z.nbytes <= budget
+
+
+def test_a_call_fits_in_the_share_of_memory_that_the_process_may_use(no_grad):
+    vae = vaezoo.create("qwen-image-vae", device="cuda", dtype=torch.bfloat16)
+    z = latents(vae, None, batch=1, latent=(256, 256)).cuda()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**30) / torch.cuda.mem_get_info()[1])
+    try:
+        assert vae.decode(z).isfinite().all()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

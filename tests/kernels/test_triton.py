@@ -30,7 +30,10 @@ pytest.importorskip("triton")
 from vaezoo._kernels.triton import TRITON, finish, launching, self_check
 
 pytestmark = pytest.mark.filterwarnings("error:vaezoo uses the slower")  # A fallback would hide a wrong kernel.
-every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+SLOW = pytest.mark.slow
+every_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, *(pytest.param(half, marks=SLOW) for half in (torch.float16, torch.bfloat16))], ids=str
+)
 every_shape = pytest.mark.parametrize(
     "shape", [(2, 96, 3, 5, 7), (1, 3, 37, 41), (2, 160, 4, 6), (1, 1152, 1, 2, 3)], ids=str
 )
@@ -109,7 +112,12 @@ def test_pixel_norm(shape, dtype):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((2, 96, 3, 10, 14), 32), ((1, 6, 150, 102), 2), ((2, 160, 4, 6), 1)], ids=str
+    ("shape", "groups"),
+    [
+        ((2, 96, 3, 10, 14), 32),
+        *(pytest.param(*row, marks=SLOW) for row in [((1, 6, 150, 102), 2), ((2, 160, 4, 6), 1)]),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("mean", [0, 100])
 def test_group_norm(shape, groups, mean, dtype):
@@ -145,6 +153,18 @@ def test_fold_and_unfold(time, space, narrow, wide, order, dtype):
         check("fold", values, values(*fine), **folding, bias=values(narrow), residual=values(*coarse))
         unfolding = {"cell": cell, "channels": narrow, "skip": time - 1, "tiled": tiled}
         check("unfold", values, values(*coarse), **unfolding, bias=values(wide), residual=values(*fine))
+
+
+@every_dtype
+@pytest.mark.parametrize("mode", ["replicate", "reflect"])
+@pytest.mark.parametrize("shape", [(2, 96, 3, 5, 7), (1, 3, 37, 4)], ids=str)
+def test_fill_border(shape, mode, dtype):
+    inside, around = Values(dtype).place(*shape)
+    expected = around.clone()
+    TORCH.fill_border(expected[tuple(slice(1, -1) for _ in shape)], pad=(1, 1, 1, 1), modes=(mode, mode))
+    assert not torch.equal(around, expected)
+    TRITON.fill_border(inside, pad=(1, 1, 1, 1), modes=(mode, mode))
+    assert torch.equal(around, expected)
 
 
 def norm_call(name, values, shape, activation):
@@ -271,16 +291,18 @@ def test_a_faulty_kernel_warns_once_and_gives_way(fault, monkeypatch, no_grad):
     monkeypatch.setattr(launching, "launch", faulty)
     monkeypatch.setattr(self_check, "_failures", {})
     monkeypatch.setattr(self_check, "_passed", set())
+    monkeypatch.setattr(self_check, "_probed", set())
     vae = least("dc").to(DEVICE)
     z = latents(vae, batch=1, latent=(2, 2))
     with vaezoo.backend("torch"):
         expected = vae.decode(z)
     with vaezoo.backend("triton"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert vae.explain("decode", z.shape).backend == "triton"
+        plan = vae.explain("decode", z.shape)  # No plan is made for kernels that will not run.
+        with torch.enable_grad():
+            vae.set_checkpointing(True).decode(z).sum().backward()
         for _ in range(2):
             close(vae.decode(z), expected, 1e-4)
-        plan = vae.explain("decode", z.shape)
     assert ["kernel finish failed" in str(warning.message) for warning in caught] == [True]
     assert plan.backend == "torch"
     assert ("differs from its formula" if fault == "wrong" else "C compiler") in plan.reason

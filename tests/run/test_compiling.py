@@ -252,8 +252,10 @@ def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
 
 
 @pytest.mark.parametrize("from_outside", [False, True])
-@on("kl", "wan")
-def test_a_hook_that_is_added_after_compiling_fires(kind, from_outside, no_grad):
+@pytest.mark.parametrize("kind", ["kl", pytest.param("wan", marks=pytest.mark.slow)])
+def test_a_hook_that_is_added_after_compiling_fires(kind, from_outside, monkeypatch, no_grad):
+    if from_outside and torch.__version__ < "2.13":  # There, torch.compile needs this setting for any module.
+        monkeypatch.setattr(torch._dynamo.config, "skip_nnmodule_hook_guards", False)
     vae = least(kind)
     decode = torch.compile(vae.decode, backend="eager") if from_outside else vae.compile(backend="eager").decode
     z = latents(vae, 1)

@@ -12,6 +12,7 @@ OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
     ("scenarios", "kinds", "processes"),
     [
         ("ddp", "kl wan", 2),
+        pytest.param("budgets", "kl wan", 2, marks=pytest.mark.slow),
         pytest.param("accelerate", "wan", 2, marks=pytest.mark.slow),
         pytest.param("fsdp together rows", "kl", 2, marks=pytest.mark.slow),
         pytest.param("fsdp together", "wan", 2, marks=pytest.mark.slow),

@@ -1,4 +1,4 @@
-"""The backward pass of a call with a budget runs the model again. It equals the forward pass, or raises."""
+"""A backward pass that runs the model again equals the forward pass, or raises. A stream's always does."""
 
 import contextlib
 
@@ -7,15 +7,20 @@ import torch
 from torch import nn
 
 import vaezoo
-from tests.zoo import close, gradients, latents, loss_of, same_gradients, small
+from tests.zoo import close, gradients, latents, loss_of, same_gradients, small, smallest
 
 BUDGET = {"max_memory": "64MiB"}
 
 
-def test_dropout_is_refused():
+def streamed(vae, z, **options):
+    return torch.cat(list(vae.decode_stream(z, **options)), 2 * (z.ndim == 5))
+
+
+def test_dropout_in_bands_is_refused():
     vae = small("wan", dropout=0.3).train()
+    z = latents(vae, 1, batch=1, latent=(32, 32))
     with pytest.raises(vaezoo.UsageError, match="dropout drops values at random"):
-        vae.decode(latents(vae), **BUDGET).sum().backward()
+        vae.decode(z, max_memory=smallest(vae, "decode", z.shape)).sum().backward()
 
 
 def test_an_adapter_that_was_off_in_the_forward_pass_is_refused():
@@ -23,7 +28,7 @@ def test_an_adapter_that_was_off_in_the_forward_pass_is_refused():
 
     model = peft.get_peft_model(small("kl"), peft.LoraConfig(r=2, target_modules=["conv1"], init_lora_weights=False))
     with model.disable_adapter():
-        y = model.decode(latents(model).requires_grad_(), **BUDGET)
+        y = streamed(model, latents(model).requires_grad_())
     with pytest.raises(vaezoo.UsageError, match="adapters"):
         y.sum().backward()
 
@@ -39,7 +44,7 @@ def test_an_adapter_that_was_off_in_the_forward_pass_is_refused():
 )
 def test_a_change_between_the_passes_is_refused(change, words):
     vae = small("kl")
-    y = vae.decode(latents(vae), **BUDGET)
+    y = streamed(vae, latents(vae))
     with torch.no_grad():
         change(vae)
     with pytest.raises(RuntimeError, match=words):
@@ -50,37 +55,28 @@ def test_a_second_derivative_is_refused():
     vae = small("kl")
     z = latents(vae).requires_grad_()
     with pytest.raises(vaezoo.UsageError, match="second derivative"):
-        torch.autograd.grad(vae.decode(z, **BUDGET).square().sum(), z, create_graph=True)
+        torch.autograd.grad(streamed(vae, z).square().sum(), z, create_graph=True)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_rerun_has_the_forward_passs_autocast(autocast):
     vae, found = small("kl"), []
-    for options in ({}, BUDGET):
+    for decode in (vaezoo.Autoencoder.decode, streamed):
         vae.zero_grad()
         with torch.autocast("cpu", torch.bfloat16) if autocast else contextlib.nullcontext():
-            y = vae.decode(latents(vae), **options)
-        with contextlib.nullcontext() if autocast else torch.autocast("cpu", torch.bfloat16):
-            y.float().backward(torch.ones_like(y)) if autocast else torch.autograd.backward(y, y.new_ones(y.shape))
+            y = decode(vae, latents(vae))
+        # Plain autograd should not run under autocast. The rerun must ignore it.
+        with contextlib.nullcontext() if autocast or not found else torch.autocast("cpu", torch.bfloat16):
+            y.backward(torch.ones_like(y))
         found.append(gradients(vae))
-    same_gradients(*found, 0.05)
+    same_gradients(*found, 0.05 if autocast else 1e-4)
 
 
 def test_batch_norm_statistics_are_updated_once():
     plain, budgeted = (small("dc-bn").train() for _ in range(2))
     loss_of(plain.decode(latents(plain))).backward()
-    loss_of(budgeted.decode(latents(plain), **BUDGET)).backward()
+    loss_of(streamed(budgeted, latents(plain))).backward()
     torch.testing.assert_close(budgeted.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize("kind", ["wan", "ltx"])
-def test_the_frames_of_a_stream_with_a_budget_have_their_gradients(kind):
-    vae, found = small(kind), []
-    for options in ({}, BUDGET):
-        vae.zero_grad()
-        loss_of(torch.cat(list(vae.decode_stream(latents(vae, 3), **options)), 2)).backward()
-        found.append(gradients(vae))
-    same_gradients(*found)
 
 
 def test_a_block_of_the_users_own_is_named_under_a_budget_and_counted_without_one(no_grad):

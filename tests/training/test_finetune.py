@@ -14,7 +14,7 @@ import vaezoo
 from tests.conftest import ROOT
 from tests.media import contents, pan, photo, vaezoo_command, write_video
 from tests.processes import command, environment, python
-from tests.zoo import close, every_family, pixels, small
+from tests.zoo import close, every_family, pixels, small, smallest
 from vaezoo._registry import DATA
 from vaezoo.data import read
 from vaezoo.training import psnr
@@ -256,3 +256,17 @@ def test_a_bad_option_gets_one_line(option, tmp_path, capsys):
     assert finetune(tmp_path, "kl", option) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert option[2:].partition("=")[0] in line and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_budget_changes_no_weight_and_one_that_is_too_small_is_refused_at_once(tmp_path, capsys):
+    vae, shape = small("wan"), (1, 3, 5, 8, 8)
+    shapes = {"encode": shape, "decode": vae.latent_shape(shape)}
+    budget = max(smallest(vae, *pair, backward=True) for pair in shapes.items())
+    common = ("--steps=2", "--batch-size=1", "--lr=1e-4")
+    finetune(tmp_path, "wan", *common, out="plain")
+    finetune(tmp_path, "wan", *common, f"--max-memory={budget}", out="bounded")
+    assert metrics(tmp_path / "bounded")[-1]["loss"] == pytest.approx(metrics(tmp_path / "plain")[-1]["loss"], rel=1e-4)
+    assert finetune(tmp_path, "wan", *common, "--max-memory=1kB") != 0
+    assert "smallest budget" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

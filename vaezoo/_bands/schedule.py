@@ -6,7 +6,7 @@ code counts every byte, and a dry run does only that: this is the memory estimat
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -60,7 +60,14 @@ class Schedule:
             self._progress[output.source].outputs.append(output)
         graph.nodes.clear()  # Nodes point back at the graph: without that cycle, tensors are freed at once.
 
-    def run(self) -> None:
+    def run(self, report: Callable[[float], None] | None = None) -> None:
+        """`report` is given the share of the work that is done, after each band."""
+        self._report, self._written = report, 0
+        self._total = (
+            sum(len(state.own) * node.row_bytes for node, state in self._progress.items() if node.operation)
+            if report
+            else 0
+        )
         # Every rank meets its exchanges in this one order.
         for node in self._nodes:
             if isinstance(node, Reduction):
@@ -155,6 +162,9 @@ class Schedule:
         state.bands.extend([] if result is None else [result])
         del result
         self._release(node)
+        if self._report is not None:
+            self._written += size
+            self._report(self._written / self._total)
 
     def _read(self, node: LazyMap, state: Progress, stop: int) -> tuple[Window, list[Any], int]:
         """The window and the inputs of the next band, and the bytes of the inputs that had to be joined."""

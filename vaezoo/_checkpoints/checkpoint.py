@@ -12,7 +12,7 @@ from .._autoencoder import Autoencoder
 from .._errors import CheckpointError
 from .._families.family import arch_of
 from .._registry import RECORDS, Record
-from .._run.network import HALVES
+from .._run.model import HALVES
 from . import mapping, metadata, recognize
 from .files import Container
 from .settings import Claims, settle, with_statistics_of
@@ -84,7 +84,9 @@ class Checkpoint:
             if (type(model), model.spatial_factor) != (type(arch), arch.spatial_factor):
                 continue
             published = torch.tensor(sample, device="cpu")
-            in_file = [theirs for theirs, own in self._names.items() if own == name]
+            in_file = [
+                theirs for theirs, own in self._names.items() if own == name and theirs in self._container.readers
+            ]
             if in_file and self.tensors[name].shape == published.shape:
                 values = self._container.read(in_file)[in_file[0]].detach().to("cpu", torch.float32)
                 if (values - published).norm() < _SAME_ENCODER * published.norm():

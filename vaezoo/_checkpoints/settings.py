@@ -11,7 +11,7 @@ from .._errors import CheckpointError, UsageError
 from .._families.family import Family, arch_of, in_our_terms
 from .._families.shapes import Config, Shapes
 from .._registry import Record
-from .._run.network import HALVES
+from .._run.model import HALVES
 
 
 class Claims(NamedTuple):

@@ -162,6 +162,11 @@ def _finetune(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument_group("running").add_argument
     add("--device", help="default: the best there is")
     add("--bf16", action="store_true", help="compute in bfloat16, with autocast")
+    add(
+        "--max-memory",
+        metavar="SIZE",
+        help="bound the model's activations in both passes, as in 8GiB; the result is the same",
+    )
     add("--checkpointing", action="store_true", help="save memory by recomputing activations")
     add("--compile", action="store_true", help="use torch.compile")
     add("--save-every", type=int, default=200, metavar="N", help="steps between saving and validating (default: 200)")

@@ -7,10 +7,36 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 RECOMPILE_LIMIT = 64
 """A model meets several kinds of chunk, each with and without gradients, which soon makes Dynamo's usual 8 graphs."""
 _copies = itertools.count()
+
+
+class CompiledSteps:
+    """The compiled forms of `functions`, for one model. A copy or a pickle compiles afresh."""
+
+    def __init__(self, functions: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._recipe = functions, args, kwargs
+        self._compiled = {name: compiled_apart(fn, *args, **kwargs) for name, fn in functions.items()}
+        self.uses_inductor = kwargs.get("backend", "inductor") == "inductor"
+        self._uses_cuda_graphs = (
+            kwargs.get("mode") in ("reduce-overhead", "max-autotune")
+            or kwargs.get("backend") == "cudagraphs"
+            or (kwargs.get("options") or {}).get("triton.cudagraphs")
+        )
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        compiled = self._compiled[name]
+        if not self._uses_cuda_graphs:
+            return compiled
+        # The next replay of a CUDA graph writes over its results, which are the next chunk's cache and the caller's.
+        return lambda *inputs, **keywords: tree_map_only(Tensor, torch.clone, compiled(*inputs, **keywords))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledSteps, self._recipe
 
 
 def compiled_apart(fn: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -21,9 +47,10 @@ def compiled_apart(fn: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return torch.compile(copy, *args, **{"recompile_limit": RECOMPILE_LIMIT, **kwargs})
     compiled = torch.compile(copy, *args, **kwargs)
 
-    def with_higher_limit(*inputs: Any, **keywords: Any) -> Any:
-        """Before torch 2.13 the limit is only a setting, and past it Dynamo silently stops compiling."""
-        with torch._dynamo.config.patch(recompile_limit=max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)):
+    def with_settings(*inputs: Any, **keywords: Any) -> Any:
+        """Before torch 2.13, Dynamo stops compiling past its own limit, and ignores hooks that come later."""
+        limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
+        with torch._dynamo.config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
             return compiled(*inputs, **keywords)
 
-    return with_higher_limit
+    return with_settings

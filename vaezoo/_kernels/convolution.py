@@ -60,6 +60,8 @@ class ConvKernel:
     takes_pieces = False
     """True if the input may come in several pieces, which saves joining them."""
     adds_bias_for_free = False
+    takes_input_bias = False
+    """True if it acts on each pixel alone, so that a bias that is pending on its input can be moved behind it."""
 
     def __init__(self, spec: ConvSpec, dtype: torch.dtype | None = None) -> None:
         self.spec = spec

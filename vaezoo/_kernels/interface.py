@@ -9,7 +9,7 @@ from torch import Tensor
 from .convolution import ConvKernel, ConvSpec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """A function on tensors, with an upper bound on the memory that it needs beside its inputs and its result."""
 
@@ -22,7 +22,7 @@ def no_workspace(*_: Any, **__: Any) -> float:
     return 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backend:
     """A set of kernels. The functions of the same names in `torch/` define what each computes."""
 
@@ -34,6 +34,7 @@ class Backend:
     """The size of the bands in which it is fastest, or None if that is on whole tensors."""
     convolution: Callable[[ConvSpec], ConvKernel]
     """Chooses the kernel for a convolution."""
+    fill_border: Callable[..., Tensor]
     linear: Kernel
     finish: Kernel
     gate: Kernel

@@ -1,5 +1,6 @@
-"""Autograd for a kernel that saves only its inputs, and works out the rest again in the backward pass."""
+"""Autograd for kernels that save less than torch's would, and work out the rest again in the backward pass."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,28 @@ Formula = Callable[..., Tensor]
 def saving_only_inputs(forward: Formula, formula: Formula, *inputs: Tensor | None) -> Tensor:
     """`forward(*inputs)`, with the gradients of `formula(*inputs)`, which has the same value."""
     return _Recomputed.apply(forward, formula, *inputs)
+
+
+def saving_no_input(weight: Tensor, prepared: Tensor, prepare: Callable[[], Tensor]) -> Any:
+    """Around a convolution with the frozen `weight`, laid out as `prepared`: autograd then saves no tensor.
+
+    The input's gradient needs only the input's shape, and the weight, which `prepare` lays out again.
+    """
+    storage, version = weakref.ref(prepared.untyped_storage()), 0 if weight.is_inference() else weight._version
+
+    def pack(saved: Tensor) -> tuple[Any, ...]:
+        is_weight = saved.untyped_storage() is storage()
+        return is_weight, saved.shape, saved.stride(), saved.storage_offset(), saved.dtype, saved.device
+
+    def unpack(packed: tuple[Any, ...]) -> Tensor:
+        is_weight, shape, strides, offset, dtype, device = packed
+        if not is_weight:
+            return torch.empty((), dtype=dtype, device=device).expand(shape)
+        if not weight.is_inference() and weight._version != version:
+            raise RuntimeError("A weight that the backward pass needs was changed in place after the forward pass.")
+        return prepare().as_strided(shape, strides, offset)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
 def gradients_of(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from .._errors import UsageError, missing_extra
+from . import devices
 from .cpu import CPU, CPU_FOR_COMPILERS, processor
 from .interface import Backend
 from .tensors import autocast_dtype, is_transformed
@@ -25,8 +26,9 @@ class Selection(NamedTuple):
     backend: Backend
     caveat: str = ""
     """Why this is not the backend that was named, or the usual one for the device."""
-    compiled: bool = False
-    """True if its kernels are the compiled ones of a model, which then needs no compiled step without gradients."""
+
+
+_pinned = contextvars.ContextVar[tuple[torch.device, Selection] | None]("vaezoo.selection", default=None)
 
 
 def backend(name: str) -> contextlib.AbstractContextManager[None]:
@@ -51,6 +53,16 @@ def named(name: str | None) -> Iterator[None]:
         _named.reset(token)
 
 
+@contextlib.contextmanager
+def pinned(device: torch.device, selection: Selection) -> Iterator[None]:
+    """Make `select` repeat an earlier answer, for work that belongs to an earlier call."""
+    token = _pinned.set((device, selection))
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
+
+
 def current_name() -> str | None:
     """The backend that the user has named for this thread, if any."""
     return _named.get() or _checked(os.environ.get("VAEZOO_BACKEND") or None, "VAEZOO_BACKEND", optional=True)
@@ -63,12 +75,21 @@ def _checked(name: str | None, what: str, optional: bool = False) -> str | None:
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Selection:
-    if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
+    # Under Dynamo, torch 2.11's `is_exporting()` is true for `torch.compile` too.
+    if torch.compiler._is_exporting_flag or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
         return Selection(TORCH)
     if torch.compiler.is_compiling():
-        return Selection(CPU_FOR_COMPILERS if device.type == "cpu" else FOR_COMPILERS)
+        return Selection(
+            CPU_FOR_COMPILERS
+            if device.type == "cpu"
+            else FOR_COMPILERS
+            if devices.takes_channels_last(device)
+            else TORCH
+        )
     if is_transformed():
         return Selection(TORCH, "a transform of torch.func or forward-mode autograd is active")
+    if (earlier := _pinned.get()) is not None and earlier[0] == device:
+        return earlier[1]
     name = current_name()
     if name == "triton" or (name is None and device.type == "cuda"):
         return _triton_or_torch(device, dtype, was_named=name is not None)
@@ -79,7 +100,12 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
 
 def environment(device: torch.device) -> Hashable:
     """Changes with anything outside a model that changes which kernels run on `device`, or how much they allocate."""
-    return processor.this_processor(), torch.get_num_threads(), autocast_dtype(device)
+    return (
+        processor.this_processor(),
+        torch.get_num_threads(),
+        autocast_dtype(device),
+        devices.distrusts_conv3d(device, torch.bfloat16),
+    )
 
 
 def available(device: torch.device) -> list[str]:
@@ -101,7 +127,9 @@ def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) 
         )
     if dtype == torch.float64:
         return Selection(TORCH, "the Triton kernels do not compute in float64")
-    failure = triton.failure_on(device)
+    if not was_named and not devices.takes_channels_last(device):
+        return Selection(TORCH, "ROCm copies channels-last tensors unless PYTORCH_MIOPEN_SUGGEST_NHWC=1 is set")
+    failure = triton.failure_on(device, dtype)
     return Selection(TORCH, failure) if failure else Selection(triton.TRITON)
 
 

@@ -48,13 +48,22 @@ def is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1
 
 
+def _channels_last_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [max(shape[1], 1)]
+    for size in reversed(shape[2:]):
+        strides.append(strides[-1] * max(size, 1))
+    return strides[-1], 1, *strides[-2::-1]
+
+
 def to_channels_last(x: Tensor) -> Tensor:
     """`x` without gaps, and with the channels innermost."""
+    if not is_traced() and x.stride() == _channels_last_strides(x.shape):
+        return x
     return channels_second(x.movedim(1, -1).contiguous())
 
 
 def empty_channels_last(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape[0], *shape[2:], shape[1], dtype=dtype, device=device).movedim(-1, 1)
+    return torch.empty_strided(shape, _channels_last_strides(shape), dtype=dtype, device=device)
 
 
 def join(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -75,6 +84,18 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
 def written(result: Tensor, out: Tensor | None) -> Tensor:
     """The result of a kernel, in `out` if its caller named a place for it."""
     return result if out is None else out.copy_(result)
+
+
+def write_at(whole: Tensor, piece: Tensor, row: int = 0, sample: int = 0, frame: int = 0) -> None:
+    """Copy `piece` to that place. What falls outside `whole` is cropped."""
+    origin = (sample, 0, *[frame] * (piece.ndim - 4), row, 0)
+    target = whole[tuple(slice(at, at + size) for at, size in zip(origin, piece.shape))]
+    target.copy_(piece if piece.shape == target.shape else piece[tuple(slice(size) for size in target.shape)])
+
+
+def to_bytes(pixels: Tensor) -> Tensor:
+    """From [-1, 1] to 0 to 255."""
+    return pixels.detach().to(torch.float32, copy=True).clamp_(-1, 1).add_(1).mul_(127.5).round_().to(torch.uint8)
 
 
 def is_traced() -> bool:

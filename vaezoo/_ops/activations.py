@@ -49,7 +49,10 @@ def gate(layer: nn.Module, x: FeatureMap) -> FeatureMap:
 def dropout(layer: nn.Module, x: FeatureMap) -> FeatureMap:
     if not is_ordinary(layer, nn.Dropout, nn.Identity):
         return call(layer, x, local=isinstance(layer, nn.Dropout) and not is_dropping(layer))
-    return mapped(lambda band: nn.functional.dropout(band, layer.p), x, copies=1) if is_dropping(layer) else x  # type: ignore[arg-type]
+    if not is_dropping(layer):
+        return x
+    # torch draws in the order of memory, and the layout differs between a pass with gradients and one without.
+    return mapped(lambda band: nn.functional.dropout(band.contiguous(), layer.p), x, copies=2)  # type: ignore[arg-type]
 
 
 def is_dropping(layer: nn.Module) -> bool:

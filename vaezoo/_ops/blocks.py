@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from .._cache import Cache
 from .._kernels import select
 from .._kernels.tensors import is_traced, is_transformed
+from . import scope
 from .calling import invoke
 from .maps import FeatureMap, computed, entering, graph_of, like
 from .offloading import fetched, is_offloaded
@@ -28,7 +29,11 @@ class Block(nn.Module):
 
     def recomputed(self, fn: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
         """`fn(*inputs, **keywords)`, checkpointed if that is switched on."""
-        if self.checkpointing and torch.is_grad_enabled() and isinstance(inputs[0], Tensor):
+        if (
+            torch.is_grad_enabled()
+            and isinstance(inputs[0], Tensor)
+            and (self.checkpointing or scope.current().checkpoints)
+        ):
             return recompute(fn, *inputs, **keywords)
         return fn(*inputs, **keywords)
 
@@ -81,6 +86,8 @@ def checkpointed(forward: Method) -> Method:
 
     @functools.wraps(forward)
     def wrapper(self: Block, *inputs: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(self, *inputs, **keywords)
         return self.recomputed(lambda *a, **k: forward(self, *a, **k), *inputs, **keywords)
 
     return cast(Method, wrapper)
@@ -97,10 +104,15 @@ def recompute(fn: Callable[..., Any], *inputs: Any, offload: bool = False, **key
     cache: Cache | None = keywords.get("cache")
     streams, keys, count, traced = cache is not None, list(cache or ()), len(inputs), is_traced()
     others = {name: value for name, value in keywords.items() if not (streams and name == "cache")}
-    backend = None if traced else select.current_name()  # The backward pass may run outside `vaezoo.backend`.
+    # The backward pass may run outside `vaezoo.backend`, or after a kernel has failed. It must save the same tensors.
+    device, checkpoints = inputs[0].device, scope.current().checkpoints
+    selection: Any = None if traced else select.select(device, inputs[0].dtype)
 
     def flat(*args: Any) -> Any:
-        with contextlib.nullcontext() if traced else select.named(backend):
+        with (
+            contextlib.nullcontext() if traced else select.pinned(device, selection),
+            contextlib.nullcontext() if traced else scope.entered(scope.Scope(checkpoints)),
+        ):
             return fn(*args[:count], **others, **({"cache": dict(zip(keys, args[count:]))} if streams else {}))
 
     pinned = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)

@@ -1,36 +1,35 @@
 """Calls a module as it is, because it is not provably ordinary."""
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._bands.graph import LazyMap, all_at_once, rowwise
 from .._kernels.tensors import is_traced
+from . import scope
 from .maps import FeatureMap, computed, graph_of, like
 from .ordinary import HOOKED, SUBCLASSED_WEIGHTS, LayerError, why_called
 
 Invoke = Callable[[Tensor], Tensor]
 
-suspended_autograd = contextvars.ContextVar("vaezoo.suspended_autograd", default=False)
-"""True while a pass runs with autograd off only because neither its input nor its weights need gradients."""
-
-
-class NeedsGradients(Exception):
-    """A called module brought in a tensor that needs gradients, so the pass has to start again with autograd on."""
-
 
 def invoke(module: nn.Module, *inputs: Any, **keywords: Any) -> Any:
-    if is_traced() or not suspended_autograd.get():
+    if (trainables := scope.current().trainables) is None or torch.is_grad_enabled():
         return module(*inputs, **keywords)
     with torch.enable_grad():
         result = module(*inputs, **keywords)
-    if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(result)):
-        raise NeedsGradients
-    return result
+    waiting: list[Any] = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                trainables[id(node.variable)] = node.variable
+    return tree_map_only(Tensor, Tensor.detach, result)
 
 
 def may_split(layer: nn.Module, x: FeatureMap) -> bool:

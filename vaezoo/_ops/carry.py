@@ -69,6 +69,11 @@ class Carry:
             else:
                 self._keep(layer, x, kept, lambda band: padding.with_history(band, history, kept - 1))
             return y
+        repeats_all = self.cache is None and history == "copies" and how.get("mode") == "replicate"
+        if repeats_all and not how.get("upsample") and isinstance(x, Tensor) and padding.pads_in_one_launch(x):
+            y = conv(layer, nn.functional.pad(x, (*how["pad"], *how["pad"], frames, 0), "replicate"))
+            check_frames(layer, y, -(-x.shape[2] // time_stride(layer)))
+            return y
         clip = with_history(x, history, frames) if past is None else concat([past, x], 2)
         y = conv(layer, clip, **how)
         check_frames(layer, y, -(-x.shape[2] // time_stride(layer)))

@@ -63,6 +63,12 @@ def has_hooks(module: nn.Module) -> bool:
     return False
 
 
+def global_hooks() -> tuple[int, ...]:
+    """The numbers of the hooks that are on every module."""
+    every = nn.modules.module
+    return *every._global_forward_hooks, *every._global_forward_pre_hooks, *every._global_backward_hooks
+
+
 def _is_torchs_own(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.")
 

@@ -72,6 +72,10 @@ class Pending:
     def device(self) -> torch.device:
         return self.source.device
 
+    @property
+    def has_only_bias(self) -> bool:
+        return self.bias is not None and self.shortcut is None and not isinstance(self.term, Pass)
+
     def settle(self, value: TensorOrLazy) -> None:
         """Note where the value has been written, and let go of what it was made from."""
         self.term, self.bias, self.shortcut = value, None, None

@@ -1,1 +1,1 @@
-"""In what order a pass runs: `choose_route`, then samples, chunks of frames and bands of rows. It knows no family."""
+"""In what order a pass runs: one plan, one loop over chunks, and its reverse. It knows no family."""

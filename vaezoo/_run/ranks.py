@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from .._bands.borders import Borders
 from .._chunking import Chunk
+from .model import Call
 from .request import Request
 
 
@@ -16,11 +17,11 @@ def borders_of(request: Request) -> Borders:
     return Borders(latent_rows, group, dist.get_rank(group), dist.get_world_size(group))
 
 
-def in_lockstep(request: Request, chunks: list[Chunk]) -> list[Chunk]:
+def in_lockstep(call: Call, chunks: list[Chunk]) -> list[Chunk]:
     """Blocks sharded by FSDP communicate in every chunk, so a rank with a short clip runs spare ones and crops them."""
     if not (dist.is_available() and dist.is_initialized()):
         return chunks
-    meshes = [p.device_mesh for m in request.modules.values() for p in m.parameters() if hasattr(p, "device_mesh")]
+    request, meshes = call.request, [t.device_mesh for t in call.layers.tensors if hasattr(t, "device_mesh")]
     if not meshes:
         return chunks
     if request.timing.delay(request.direction):  # Later frames would change the earlier ones, so all run one chunk.

@@ -14,7 +14,7 @@ from .._autoencoder import Autoencoder, checked_options
 from .._errors import UsageError
 from .._latents import Posterior
 from .._loading import computing_device, floating_dtype, load, shareable_name
-from .._run.network import HALVES
+from .._run.model import HALVES
 from . import _fingerprints
 from ._latent_files import Header
 

@@ -19,8 +19,8 @@ from .._autoencoder import Autoencoder
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
 from .._latents import Statistics
-from .._run.budgets import parse_bytes
-from .._run.request import Options
+from .._run.model import as_part
+from .._run.request import Options, parse_bytes
 from ._deriving import EqualToTheirs
 from ._outputs import Reconstruction
 from ._single_file import from_single_file
@@ -72,7 +72,7 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
         generator: torch.Generator | None = None,
     ) -> Any:
         """The reconstruction. The result also has the posterior, as `latent_dist`."""
-        return self._reconstructed(self.encode(sample), sample_posterior, return_dict, generator)
+        return self._reconstructed(self._encode_for_decoding(sample), sample_posterior, return_dict, generator)
 
     def tiled_encode(self, x: Tensor) -> Any:
         return self._tiled("encode", self._accepted(x))
@@ -124,6 +124,10 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
     def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
         return decoded(self._run("decode", z), return_dict)
 
+    def _encode_for_decoding(self, x: Tensor, *arguments: Any) -> Any:
+        with self._sharing_budget(x, Options(self._max_memory)):
+            return self.encode(x, *arguments)
+
     def _reconstructed(self, encoded: Any, samples: bool, return_dict: bool, generator: Any, *decoding: Any) -> Any:
         posterior = encoded.latent_dist
         y = self.decode(posterior.sample(generator=generator) if samples else posterior.mode(), *decoding).sample
@@ -162,8 +166,11 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
 
     def _sliced(self, run: Callable[[Tensor], Any], x: Tensor) -> Tensor:
         """`run` gives a tensor or a `DecoderOutput`."""
-        results = [run(part) for part in (x.split(1) if self.use_slicing else [x])]
-        parts = [y if isinstance(y, Tensor) else y[0] for y in results]
+        slices, parts = x.split(1) if self.use_slicing else [x], []
+        for index, one in enumerate(slices):
+            with as_part(index, len(slices)):
+                y = run(one)
+            parts.append(y if isinstance(y, Tensor) else y[0])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _run(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
@@ -173,7 +180,7 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
     def _whole(self, direction: Direction, x: Tensor, window: Any = None, **how: Any) -> Tensor:
         return self._pass(direction, x, tuple(x.shape), Options(self._max_memory, window=window), **how)
 
-    def _tiled(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
+    def _tiled(self, direction: Direction, x: Tensor, clamp: bool = True, **how: Any) -> Tensor:
         factor, encoding = self.arch.spatial_factor, direction == "encode"
         # DC-AE pads its tiles. Models that fold their maps cannot take a tile with a part of a latent pixel.
         whole_latents = self._side_multiple() > 1 and self.arch.variational
@@ -187,7 +194,7 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
         y = tiled(run, x, down, across, factor if encoding else 1, self._thinnest_tile(direction))
         if encoding:
             return y[..., : x.shape[-2] // factor, : x.shape[-1] // factor]
-        return y.clamp(-1, 1) if self.arch.clamps else y
+        return y.clamp(-1, 1) if clamp and self.arch.clamps else y
 
     def _thinnest_tile(self, direction: Direction) -> int:
         return 1

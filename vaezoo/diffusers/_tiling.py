@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._chunking import Direction
+from .._run.model import as_part
 from .._run.windows import blended
 
 
@@ -54,11 +55,13 @@ def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, s
     """
     rows: list[Tensor] = []
     above: list[Tensor] = []
-    for top in range(0, x.shape[-2] - smallest + 1, down.stride):
+    tops, lefts = (range(0, side - smallest + 1, grid.stride) for side, grid in zip(x.shape[-2:], (down, across)))
+    for i, top in enumerate(tops):
         finished: list[Tensor] = []
-        for j, left in enumerate(range(0, x.shape[-1] - smallest + 1, across.stride)):
+        for j, left in enumerate(lefts):
             y0, x0 = (max(0, min(start, side - thinnest)) for start, side in zip((top, left), x.shape[-2:]))
-            tile = fn(x[..., y0 : top + down.tile, x0 : left + across.tile])
+            with as_part(i * len(lefts) + j, len(tops) * len(lefts)):
+                tile = fn(x[..., y0 : top + down.tile, x0 : left + across.tile])
             tile = tile[..., (top - y0) * down.keep // down.stride :, (left - x0) * across.keep // across.stride :]
             if above:
                 tile = blended(above[j], tile, down.blend, -2, down.grain)
@@ -71,8 +74,10 @@ def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, s
 def overlaid(fn: Callable[[Tensor], Tensor], x: Tensor, tile: int, overlap: int, scale: float) -> Tensor:
     """The tiny autoencoder's tiles: each result fades in over what is there. `fn` multiplies the sides by `scale`."""
     out: Any = None
-    for top, left in itertools.product(*(range(0, side, tile - overlap) for side in x.shape[-2:])):
-        y = fn(x[..., top : top + tile, left : left + tile])
+    corners = list(itertools.product(*(range(0, side, tile - overlap) for side in x.shape[-2:])))
+    for index, (top, left) in enumerate(corners):
+        with as_part(index, len(corners)):
+            y = fn(x[..., top : top + tile, left : left + tile])
         out = y.new_zeros(*y.shape[:-2], *(math.ceil(side * scale) for side in x.shape[-2:])) if out is None else out
         ramp = (torch.arange(max(y.shape[-2:]), device=y.device) / max(int(overlap * scale) - 1, 1)).clamp_max(1)
         rows, columns = (

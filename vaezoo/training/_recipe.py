@@ -18,7 +18,7 @@ from .._atomic import sweep
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError, MediaError, PrecisionError, UsageError
 from .._loading import create, load
-from .._run.network import HALVES
+from .._run.model import HALVES
 from .._saving import save
 from ..data import _fingerprints
 from . import _settings, _state
@@ -82,6 +82,10 @@ class Run:
             self.files.training, channels, args.size, self.frames, args.batch_size, args.seed, args.augment
         )
         self.vae.set_checkpointing(args.checkpointing)
+        if args.max_memory is not None:  # Refuses a budget that a step would exceed.
+            batch = (math.ceil(args.batch_size / self.frames), *shape[1:])
+            self.vae.estimate_memory("encode", batch, args.max_memory, backward=not args.decoder_only)
+            self.vae.estimate_memory("decode", self.vae.latent_shape(batch), args.max_memory, backward=True)
         if args.compile:
             self.vae.compile()
 
@@ -190,7 +194,7 @@ class Run:
                 stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.bf16):
                 # The clamp would stop the gradient of every pixel that overshoots.
-                y, posterior = self._model(x, sample_posterior=True, clamp=False)
+                y, posterior = self._model(x, sample_posterior=True, clamp=False, max_memory=self.args.max_memory)
                 loss = loss_of(y, x, posterior, model=self.vae, adversarial=adversarial)
             (loss / self.args.accumulate).backward()
         return loss.detach()

@@ -1,7 +1,8 @@
 """The blocks of both halves.
 
-Each takes `drained`. None makes its convolutions causal. Otherwise they are centred, and those whose `delay` is at
-most `drained` reach the clip's end. A centred convolution gives a frame late, so a block may get and give no frames.
+Each takes `flush_lookahead`. None makes its convolutions causal. Otherwise they are centred, and those whose `delay` is
+at most that number reach the clip's end. A centred convolution gives a frame late, so a block may get and give no
+frames.
 """
 
 import math
@@ -40,11 +41,11 @@ class Conv(CausalConv):
     delay = 0
     """In output frames, summed over this convolution and all before it."""
 
-    def forward(self, x: FeatureMap, cache: Cache | None = None, drained: int | None = None) -> Carried:  # type: ignore[override]
-        if drained is None:
+    def forward(self, x: FeatureMap, cache: Cache | None = None, flush_lookahead: int | None = None) -> Carried:  # type: ignore[override]
+        if flush_lookahead is None:
             return super().forward(x, cache)
         carry = Carry(self, cache, history="copies")
-        return carry.centred_conv(self.conv, x, ends=self.delay <= drained), carry.cache
+        return carry.centred_conv(self.conv, x, ends=self.delay <= flush_lookahead), carry.cache
 
 
 def pixel_norm() -> RMSNorm:
@@ -108,13 +109,13 @@ class Residual(Block):
         embedding: Tensor | None = None,
         noise: Any = (),
         cache: Cache | None = None,
-        drained: int | None = None,
+        flush_lookahead: int | None = None,
     ) -> Carried:
         carry, (first, second) = Carry(self, cache), modulations(self.scale_shift_table, embedding)
         h = norm(self.norm1, x, self.nonlinearity, **first) if x.shape[2] else x
-        h = self._noisy(carry.block(self.conv1, h, drained=drained), self.per_channel_scale1, noise, 0)
+        h = self._noisy(carry.block(self.conv1, h, flush_lookahead=flush_lookahead), self.per_channel_scale1, noise, 0)
         h = dropout(self.dropout, norm(self.norm2, h, self.nonlinearity, **second)) if h.shape[2] else h
-        h = self._noisy(carry.block(self.conv2, h, drained=drained), self.per_channel_scale2, noise, 1)
+        h = self._noisy(carry.block(self.conv2, h, flush_lookahead=flush_lookahead), self.per_channel_scale2, noise, 1)
         shortcut = carry.delayed("shortcut", self._shortcut(x, h.shape[1]), h.shape[2])
         return shortcut + h if h.shape[2] else h, carry.cache
 
@@ -142,12 +143,12 @@ class Downsample(Block):
         self.cell, self.conv = cell, Conv(inputs, outputs // cell.size, border=border)
 
     @checkpointed
-    def forward(self, x: FeatureMap, cache: Cache | None = None, drained: int | None = None) -> Carried:
+    def forward(self, x: FeatureMap, cache: Cache | None = None, flush_lookahead: int | None = None) -> Carried:
         carry = Carry(self, cache)
         lead = (self.cell.time - 1) * carry.first
-        if drained is not None:  # Only for a causal convolution is it the same to repeat the frame afterwards.
+        if flush_lookahead is not None:  # Only for a causal convolution is it the same to repeat the frame afterwards.
             x, lead = with_history(x, "copies", lead), 0
-        y = fold(carry.block(self.conv, x, drained=drained), self.cell, lead=lead, history="copies")
+        y = fold(carry.block(self.conv, x, flush_lookahead=flush_lookahead), self.cell, lead=lead, history="copies")
         return y + fold(x, self.cell, y.shape[1], lead=lead, history="copies"), carry.cache
 
 
@@ -159,10 +160,10 @@ class Upsample(Block):
         self.cell, self.residual, self.conv = cell, residual, Conv(inputs, outputs * cell.size, border=border)
 
     @checkpointed
-    def forward(self, x: FeatureMap, cache: Cache | None = None, drained: int | None = None) -> Carried:
+    def forward(self, x: FeatureMap, cache: Cache | None = None, flush_lookahead: int | None = None) -> Carried:
         carry = Carry(self, cache)
-        starts = carry.first if drained is None else carry.frames_kept("conv.conv") < 2
-        h = carry.block(self.conv, x, drained=drained)
+        starts = carry.first if flush_lookahead is None else carry.frames_kept("conv.conv") < 2
+        h = carry.block(self.conv, x, flush_lookahead=flush_lookahead)
         x = carry.delayed("shortcut", x, h.shape[2]) if self.residual else x
         if not h.shape[2]:
             return no_frames(h, h.shape[1] // self.cell.size, self.cell.space), carry.cache

@@ -27,13 +27,13 @@ from ..._ops import (
     run_with_cache,
     unfold,
 )
-from ..._run.streams import FIXED
+from ..._run.stream import FIXED
 from .blocks import Conv, Downsample, Embedder, Residual, Upsample, modulations, pixel_norm
 from .config import CELLS, DecoderStage, EncoderStage
 from .timing import TO_THE_END, Lookahead
 
 AS_CONFIGURED: Any = object()
-"""The default of `drained`, for a half that is called by itself: a whole clip, causal or centred as the config says."""
+"""The default of `flush_lookahead`, for a half that is called by itself: a whole clip, as the config says."""
 
 
 class DownStage(Block):
@@ -49,10 +49,10 @@ class DownStage(Block):
             self.downsamplers = nn.ModuleList([sampler])
         self.conv_out = Residual(arch, width, spec.outputs, border) if width != spec.outputs and not folds else None
 
-    def forward(self, x: FeatureMap, cache: Cache | None = None, drained: int | None = None) -> Carried:
+    def forward(self, x: FeatureMap, cache: Cache | None = None, flush_lookahead: int | None = None) -> Carried:
         carry = Carry(self, cache)
         for child in (self.resnets, self.downsamplers, self.conv_out):
-            x = carry.block(child, x, drained=drained)
+            x = carry.block(child, x, flush_lookahead=flush_lookahead)
         return x, carry.cache
 
 
@@ -80,12 +80,16 @@ class UpStage(Block):
         timestep: Tensor | None = None,
         noise: Any = (),
         cache: Cache | None = None,
-        drained: int | None = None,
+        flush_lookahead: int | None = None,
     ) -> Carried:
         carry = Carry(self, cache)
         embedding = None if timestep is None or self.time_embedder is None else self.time_embedder(timestep)
-        x = carry.block(self.upsamplers, carry.block(self.conv_in, x, None, noise, drained=drained), drained=drained)
-        return carry.block(self.resnets, x, embedding, noise, drained=drained), carry.cache
+        x = carry.block(
+            self.upsamplers,
+            carry.block(self.conv_in, x, None, noise, flush_lookahead=flush_lookahead),
+            flush_lookahead=flush_lookahead,
+        )
+        return carry.block(self.resnets, x, embedding, noise, flush_lookahead=flush_lookahead), carry.cache
 
 
 def _patch(arch: Any) -> Cell:
@@ -106,12 +110,16 @@ class Encoder(Block):
         self.conv_out = Conv(width, arch.latent_channels + 1, border=border)
 
     @entry_point
-    def forward(self, x: FeatureMap, cache: Cache | None = None, drained: int | None = AS_CONFIGURED) -> Carried:
+    def forward(
+        self, x: FeatureMap, cache: Cache | None = None, flush_lookahead: int | None = AS_CONFIGURED
+    ) -> Carried:
         carry, x = Carry(self, cache), fold(x, self.patch)
-        drained = drained if drained is not AS_CONFIGURED else None if self.is_causal else TO_THE_END
+        flush_lookahead = (
+            flush_lookahead if flush_lookahead is not AS_CONFIGURED else None if self.is_causal else TO_THE_END
+        )
         for child in (self.conv_in, self.down_blocks, self.mid_block):
-            x = carry.block(child, x, drained=drained)
-        y = carry.block(self.conv_out, norm(self.norm_out, x, self.conv_act), drained=drained)
+            x = carry.block(child, x, flush_lookahead=flush_lookahead)
+        y = carry.block(self.conv_out, norm(self.norm_out, x, self.conv_act), flush_lookahead=flush_lookahead)
         latents = y.shape[1] - 1
 
         def moments(band: Tensor) -> Tensor:
@@ -168,22 +176,24 @@ class Decoder(Block):
         timestep: Tensor | None = None,
         noise: Any = (),
         cache: Cache | None = None,
-        drained: int | None = AS_CONFIGURED,
+        flush_lookahead: int | None = AS_CONFIGURED,
     ) -> Carried:
         carry, embedding = Carry(self, cache), None
-        drained = drained if drained is not AS_CONFIGURED else None if self.is_causal else TO_THE_END
+        flush_lookahead = (
+            flush_lookahead if flush_lookahead is not AS_CONFIGURED else None if self.is_causal else TO_THE_END
+        )
         if timestep is not None and self.time_embedder is not None and self.timestep_scale_multiplier is not None:
             timestep = timestep * self.timestep_scale_multiplier.to(timestep)
             embedding = self.time_embedder(timestep)
-        x = carry.block(self.conv_in, z, drained=drained)
+        x = carry.block(self.conv_in, z, flush_lookahead=flush_lookahead)
         for child in (self.mid_block, self.up_blocks):
-            x = carry.block(child, x, timestep, noise, drained=drained)
+            x = carry.block(child, x, timestep, noise, flush_lookahead=flush_lookahead)
         x = (
             norm(self.norm_out, x, self.conv_act, **modulations(self.scale_shift_table, embedding)[0])
             if x.shape[2]
             else x
         )
-        y = carry.block(self.conv_out, x, drained=drained)
+        y = carry.block(self.conv_out, x, flush_lookahead=flush_lookahead)
         return unfold(y, self.patch) if y.shape[2] else no_frames(
             y, y.shape[1] // self.patch.size, self.patch.space
         ), carry.cache
@@ -203,15 +213,19 @@ class LTX(Autoencoder):
         self.register_buffer("latents_mean", torch.zeros(arch.latent_channels))
         self.register_buffer("latents_std", torch.ones(arch.latent_channels))
 
-    def _encode_chunk(self, x: FeatureMap, cache: Cache | None, drained: int | None = None, **_: Any) -> Carried:
-        return run_with_cache(self.encoder, x, cache=cache, drained=drained)
+    def _encode_chunk(
+        self, x: FeatureMap, cache: Cache | None, flush_lookahead: int | None = None, **_: Any
+    ) -> Carried:
+        return run_with_cache(self.encoder, x, cache=cache, flush_lookahead=flush_lookahead)
 
     def _decode_chunk(
-        self, z: FeatureMap, cache: Cache | None, drained: int | None = None, conditions: Any = None, **_: Any
+        self, z: FeatureMap, cache: Cache | None, flush_lookahead: int | None = None, conditions: Any = None, **_: Any
     ) -> Carried:
         conditions = conditions or {}
         noise = [conditions[f"{FIXED}noise.{i}"] for i in range(len(conditions) - ("timestep" in conditions))]
-        return run_with_cache(self.decoder, z, conditions.get("timestep"), noise=noise, cache=cache, drained=drained)
+        return run_with_cache(
+            self.decoder, z, conditions.get("timestep"), noise=noise, cache=cache, flush_lookahead=flush_lookahead
+        )
 
     def _timing(self) -> Timing:
         """Users switch a half's `is_causal`, so that counts before the config."""

@@ -6,7 +6,7 @@ from ..._chunking import Causal, Chunk, Direction
 from ..._errors import UsageError
 
 TO_THE_END = 1 << 30
-"""As `Chunk.drained`: every layer reaches the clip's end."""
+"""As `Chunk.flush_lookahead`: every layer reaches the clip's end."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,9 @@ class Lookahead(Causal):
     """No published model has one. It takes a clip as one chunk."""
     span = 4  # The weights of the widest layers outweigh the activations of a single latent frame.
 
+    def span_on_accelerators(self, direction: Direction) -> int:
+        return 16  # The usual clip of 121 frames is then one chunk, which needs no lookahead.
+
     def chunks(self, direction: Direction, frames: int, first: bool, span: int, ends: bool) -> list[Chunk]:
         if direction == "encode" and self.centred_encoder:
             return [Chunk(0, frames, True, True, TO_THE_END)]
@@ -30,9 +33,9 @@ class Lookahead(Causal):
         if not self.delay(direction):
             return chunks
         if ends and first and len(chunks) == 1:
-            return [chunks[0]._replace(drained=TO_THE_END)]
+            return [chunks[0]._replace(flush_lookahead=TO_THE_END)]
         step = span * self.factor
-        chunks = [chunk._replace(last=False, drained=0) for chunk in chunks]
+        chunks = [chunk._replace(last=False, flush_lookahead=0) for chunk in chunks]
         chunks += [Chunk(frames, 0, False, False, n) for n in range(step, self.decoder_delay + step, step) if ends]
         chunks[0] = chunks[0]._replace(first=True)
         return [*chunks[:-1], chunks[-1]._replace(last=True)]

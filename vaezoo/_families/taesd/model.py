@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..._arch import MAX_LAYERS, Arch, require, require_activation, require_each, require_widths, scaled
@@ -81,11 +82,11 @@ def branch(inputs: int, width: int, activation: str) -> Layers:
 
 def to_unit_range(x: FeatureMap) -> FeatureMap:
     """The author's networks take and give pixels in [0, 1]."""
-    return mapped(lambda band: (band + 1) / 2, x, copies=1)
+    return mapped(lambda band: torch.add(0.5, band, alpha=0.5), x, copies=1)  # type: ignore[call-overload]
 
 
 def from_unit_range(y: FeatureMap) -> FeatureMap:
-    return mapped(lambda band: 2 * band - 1, y, copies=1)
+    return mapped(lambda band: torch.add(-1.0, band, alpha=2), y, copies=1)  # type: ignore[call-overload]
 
 
 def limited(z: FeatureMap) -> FeatureMap:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from ..interface import Backend, Kernel, no_workspace
-from . import attention, cells, convolution, elementwise, norms
+from . import attention, cells, convolution, elementwise, norms, padding
 
 TORCH = Backend(
     name="torch",
@@ -12,6 +12,7 @@ TORCH = Backend(
     fuses=False,
     band_bytes=None,
     convolution=convolution.DirectConv,
+    fill_border=padding.fill_border,
     linear=Kernel(convolution.linear, convolution.linear_workspace),
     finish=Kernel(elementwise.finish, elementwise.finish_workspace),
     gate=Kernel(elementwise.gate, elementwise.gate_workspace),

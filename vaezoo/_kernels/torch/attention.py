@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import counting
+from ..replay import as_one_call
 from ..tensors import (
     at_least_fp32,
     channels_second,
@@ -28,11 +30,11 @@ def tokens(x: Tensor) -> Tensor:
     return (x if x.ndim == 5 else x.unsqueeze(2)).flatten(3).movedim(1, -1).contiguous()
 
 
-def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool, fused_on_meta: bool = False) -> Tensor:
+def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool) -> Tensor:
     """Softmax attention with one head, of the queries `x` on `keys` and `values`, which are `tokens`.
 
     A pixel attends to its own frame, and with `across_frames` to all earlier ones too. The keys may then begin with
-    frames from before the queries' first. With `fused_on_meta`, the meta device stands for a GPU with a fused kernel.
+    frames from before the queries' first.
     """
     queries = tokens(x)
     if across_frames:
@@ -41,18 +43,25 @@ def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool, f
         for t in range(queries.shape[1]):
             seen = keys.shape[1] - queries.shape[1] + t + 1
             k, v = (whole[:, :seen].flatten(1, 2).unsqueeze(1) for whole in (keys, values))
-            results.append(_attend(queries[:, t : t + 1], k, v, fused_on_meta))
+            results.append(_attend(queries[:, t : t + 1], k, v))
         y = results[0] if len(results) == 1 else torch.cat(results, 1)
     else:
         q, k, v = (whole.flatten(0, 1).unsqueeze(1) for whole in (queries, keys, values))
-        y = _attend(q, k, v, fused_on_meta)
+        y = _attend(q, k, v)
     return channels_second(y.reshape(x.shape[0], *x.shape[2:], -1))
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, fused_on_meta: bool) -> Tensor:
+@as_one_call  # Other libraries replace torch's attention.
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     if not is_traced() and is_transformed():  # The fused kernels have no forward derivative.
         return (queries @ keys.mT / queries.shape[-1] ** 0.5).softmax(-1) @ values
-    if not is_eager(queries) or (fused_on_meta and queries.is_meta) or _has_fused_kernel(queries, keys, values):
+    if (
+        not is_traced()
+        and (device := counting.device()) is not None
+        and counting.fuses_attention(device, queries.dtype)
+    ):
+        return counting.FusedAttention.apply(queries, keys, values)
+    if not is_eager(queries) or _has_fused_kernel(queries, keys, values):
         return F.scaled_dot_product_attention(queries, keys, values)
     groups = queries.split(max(1, MAX_SCORES // (len(keys) * keys.shape[2])), 2)
     results = [F.scaled_dot_product_attention(group, keys, values) for group in groups]
@@ -61,7 +70,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, fused_on_meta: bool) 
 
 def _has_fused_kernel(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     if not queries.is_cuda:
-        return queries.is_cpu
+        return queries.is_cpu or queries.is_meta  # The meta device stands for a GPU.
     cuda = torch.backends.cuda
     return cuda.can_use_efficient_attention(cuda.SDPAParams(queries, keys, values, None, 0.0, False, False))
 
@@ -73,14 +82,13 @@ def attention_workspace(
     queries: tuple[int, ...],
     keys: tuple[int, ...],
     across_frames: bool,
-    fused_on_meta: bool = False,
 ) -> float:
     """In bytes, given the shapes of the two feature maps."""
     width, wide = queries[1], wide_dtype(dtype).itemsize
     asking, seen = math.prod(queries[-2:]), math.prod(keys[2 if across_frames else -2 :])
     copies = (1 + across_frames) * math.prod(queries) * dtype.itemsize
     nvidia = device.type == "cuda" and not torch.version.hip and torch.backends.cuda.mem_efficient_sdp_enabled()
-    if (nvidia or (fused_on_meta and device.type == "meta")) and width % 8 == 0 and dtype != torch.float64:
+    if (nvidia or device.type == "meta") and width % 8 == 0 and dtype != torch.float64:
         return copies + 2 * wide * math.prod(queries)  # The fused kernel sums its result in float32.
     if device.type != "cpu":
         return copies + 3 * wide * min(math.prod(queries) // width * seen, MAX_SCORES)

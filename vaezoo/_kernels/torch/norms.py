@@ -45,6 +45,10 @@ def pixel_norm(
     length = torch.linalg.vector_norm(u, dim=1, keepdim=True, dtype=wide_dtype(x.dtype))
     channels = int(x.shape[1])  # A tracer's sizes are tensors, and would make the root a float64.
     root = channels**0.5
+    if weight is None and eps and may_overwrite(u):  # One pass, with no copy in float32.
+        inverse = torch.add(eps, length.square(), alpha=1 / channels).rsqrt()  # type: ignore[call-overload]
+        y = activated(torch.mul(u, inverse, out=torch.empty_like(u, dtype=x.dtype)), activation, True)
+        return written(y if residual is None else y + residual, out)
     y = u * ((length.square() + eps * channels).rsqrt() if eps else length.clamp_min(MIN_LENGTH).reciprocal())
     in_place = y if may_overwrite(y) else None
     if weight is not None and shift is not None:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..convolution import Pad
-from ..tensors import from_frames, join, to_frames
+from ..tensors import from_frames, is_channels_last, join, may_overwrite, to_frames
 
 History = Literal["zeros", "copies"]
 """What a convolution sees beyond the ends of a clip: zeros, or copies of the end frame."""
@@ -20,8 +20,15 @@ def zero_padded(x: Tensor, pad: Pad) -> Tensor:
     return from_frames(F.pad(to_frames(x), pad), x) if any(pad) else x
 
 
+def pads_in_one_launch(x: Tensor) -> bool:
+    """True if torch's own padding suits `x`. It may lose the channels-last layout, and its gradient uses atomics."""
+    return may_overwrite(x) and not is_channels_last(x)
+
+
 def padded(x: Tensor, pad: Pad, modes: Modes) -> tuple[Tensor, Pad]:
     """`x` with each border that is not zeros, and the borders of zeros, which are left to the convolution."""
+    if modes[0] == modes[1] in ("reflect", "replicate") and any(pad) and pads_in_one_launch(x):
+        return F.pad(x, pad + (0, 0) * (x.ndim - 4), modes[0]), (0, 0, 0, 0)
     left, right, top, bottom = pad
     if modes[0] != "zeros":
         x, left, right = _extended(x, -1, left, right, modes[0]), 0, 0
@@ -30,8 +37,8 @@ def padded(x: Tensor, pad: Pad, modes: Modes) -> tuple[Tensor, Pad]:
     return x, (left, right, top, bottom)
 
 
-def fill_border(buffer: Tensor, pad: Pad, modes: Modes) -> None:
-    """Write the border of a padded map whose inside is there already."""
+def fill_border(buffer: Tensor, *, pad: Pad, modes: Modes) -> Tensor:
+    """Write the border of a padded map whose inside is there already, and return the map."""
     for axis, before, after, mode in ((-1, *pad[:2], modes[0]), (-2, *pad[2:], modes[1])):
         size = buffer.shape[axis] - before - after
         for line in (*range(-before, 0), *range(size, size + after)):
@@ -40,6 +47,7 @@ def fill_border(buffer: Tensor, pad: Pad, modes: Modes) -> None:
                 target.zero_()
             else:
                 target.copy_(buffer.narrow(axis, before + _source_line(line, size, mode), 1))
+    return buffer
 
 
 def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:

@@ -5,11 +5,10 @@ No kernel uses atomics, so results are deterministic, and none has a picture's s
 """
 
 import dataclasses
-import functools
 
 from ..interface import Kernel, no_workspace
 from ..torch import TORCH
-from . import cells, convolution, finish, gate, group_moments, group_norm, pixel_norm
+from . import border, cells, convolution, finish, gate, group_moments, group_norm, pixel_norm
 from .launching import runs_on
 from .self_check import failure_on
 
@@ -21,6 +20,7 @@ TRITON = dataclasses.replace(
     channels_last=True,
     fuses=True,
     convolution=convolution.choose,
+    fill_border=border.fill_border,
     finish=Kernel(finish.finish, no_workspace),
     gate=Kernel(gate.gate, no_workspace),
     pixel_norm=Kernel(pixel_norm.pixel_norm, no_workspace),
@@ -30,8 +30,4 @@ TRITON = dataclasses.replace(
     scale_shift=Kernel(group_norm.scale_shift, no_workspace),
     fold=Kernel(cells.fold, no_workspace),
     unfold=Kernel(cells.unfold, no_workspace),
-    attention=Kernel(
-        functools.partial(TORCH.attention.run, fused_on_meta=True),
-        functools.partial(TORCH.attention.workspace, fused_on_meta=True),
-    ),
 )

@@ -13,7 +13,8 @@ from ..torch.padding import zero_padded
 
 
 def choose(spec: ConvSpec) -> ConvKernel:
-    if math.prod(spec.weight_shape[2:]) == math.prod(spec.stride) == spec.groups == 1:
+    # In float32 a convolution may use TF32 by default, and a matrix product may not.
+    if math.prod(spec.weight_shape[2:]) == math.prod(spec.stride) == spec.groups == 1 and spec.dtype.itemsize < 4:
         return PointwiseConv(spec)
     return DirectConv(spec, channels_last=True)
 
@@ -21,7 +22,7 @@ def choose(spec: ConvSpec) -> ConvKernel:
 class PointwiseConv(ConvKernel):
     """A matrix product, which adds the bias as it writes its result."""
 
-    adds_bias_for_free = True
+    adds_bias_for_free = takes_input_bias = True
 
     def convolve(
         self, pieces: Sequence[Tensor], prepared: Tensor, bias: Tensor | None, pad: Pad, tables: Any

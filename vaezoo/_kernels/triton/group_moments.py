@@ -9,7 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..torch import norms
-from .launching import MIN_TILES_PER_PART, SIZES, TILE_ELEMENTS, Tiling, addressed, dense, launch, operator, readable
+from .launching import (
+    MIN_TILES_PER_PART,
+    SIZES,
+    TILE_ELEMENTS,
+    Tiling,
+    addressed,
+    dense,
+    launch,
+    next_power_of_2,
+    operator,
+    readable,
+)
 from .self_check import Examples, checked
 from .tiles import locate, pixels_of, read_channels, read_sum, write
 
@@ -115,7 +126,7 @@ def _group_affine(
     groups: int,
 ) -> None:
     _, batch, parts, channels = moments.shape
-    group = triton.next_power_of_2(channels // groups)
+    group = next_power_of_2(channels // groups)
     arguments = out, out.stride(0), moments, moments.stride(0), bias, weight, shift, eps, channels, groups, parts
     launch(group_affine_kernel, batch * groups, out.device, *arguments, PARTS=max(1, 2048 // group), GROUP=group)
 
@@ -135,7 +146,7 @@ def moments(
 
 def moments_workspace(dtype: torch.dtype, *, channels: int, **_: Any) -> float:
     """Three values for each part, and twice that while they are pooled."""
-    part_pixels = MIN_TILES_PER_PART * max(1, TILE_ELEMENTS // 2 // min(triton.next_power_of_2(channels), 128))
+    part_pixels = MIN_TILES_PER_PART * max(1, TILE_ELEMENTS // 2 // min(next_power_of_2(channels), 128))
     return 3 * 3 * torch.float32.itemsize / dtype.itemsize / part_pixels
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..recompute import gradients_of, saving_only_inputs
+from ..recompute import gradients_of
 from ..tensors import empty_channels_last, is_eager, needs_grad
 from ..torch import elementwise, norms
 from .group_moments import group_affine, moments
@@ -142,24 +142,14 @@ def group_norm(
     scale_map: Tensor | None = None,
     shift_map: Tensor | None = None,
 ) -> Tensor:
-    def forward(x: Tensor, weight: Any, shift: Any, scale_map: Any, shift_map: Any) -> Tensor:
-        affine = group_affine(moments(x), groups=groups, weight=weight, shift=shift, eps=eps)
-        return scale_shift(x, affine=affine, activation=activation, scale_map=scale_map, shift_map=shift_map)
-
-    def modulated(x: Tensor, weight: Any, shift: Any, scale_map: Any, shift_map: Any) -> Tensor:
-        normed = _GroupNorm.apply(x, weight, shift, groups, eps, None)
-        return elementwise.activated(norms.modulated(normed, scale_map, shift_map), activation, True)
-
-    inputs = x, weight, shift, scale_map, shift_map
-    if not (needs_grad(*inputs) and is_eager(x)):
-        return forward(*inputs)
-    if scale_map is None:
-        return _GroupNorm.apply(x, weight, shift, groups, eps, activation)
-    return saving_only_inputs(forward, modulated, *inputs)
+    if needs_grad(x, weight, shift, scale_map, shift_map) and is_eager(x):
+        return _GroupNorm.apply(x, weight, shift, scale_map, shift_map, groups, eps, activation)
+    affine = group_affine(moments(x), groups=groups, weight=weight, shift=shift, eps=eps)
+    return scale_shift(x, affine=affine, activation=activation, scale_map=scale_map, shift_map=shift_map)
 
 
 def _gradients_by_formula(
-    x: Tensor, *, grad: Tensor, affine: Tensor, weight: Tensor | None, shift: Tensor | None, **settings: Any
+    x: Tensor, *, grad: Tensor, affine: Tensor, weight: Any, shift: Any, out: Tensor | None = None, **settings: Any
 ) -> list[Tensor | None]:
     def formula(x: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
         return norms.group_norm(x.float().contiguous(), weight=weight, shift=shift, **settings).to(x.dtype)
@@ -184,8 +174,9 @@ def group_norm_backward(
     shift: Tensor | None,
     eps: float,
     activation: str | None,
+    out: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """The gradients of `x`, `weight` and `shift`."""
+    """The gradients of `x`, `weight` and `shift`. The first may be written to `out`, which may be `grad`."""
     x, grad, (batch, channels) = readable(x), readable(grad), x.shape[:2]
     parts = x.new_empty(batch, Tiling.of(x, summing=True).parts, 2, channels, dtype=torch.float32)
     _group_norm_sums(parts, x, grad, affine, activation)
@@ -193,7 +184,7 @@ def group_norm_backward(
     by_group = (sums * scale[:, None]).unflatten(2, (groups, -1))
     corrections = (by_group.mean(3, keepdim=True) / x.shape[2:].numel()).expand_as(by_group).flatten(2).contiguous()
     corrections[:, 1] *= inverse.square()
-    out = empty_channels_last(x.shape, x.dtype, x.device)
+    out = empty_channels_last(x.shape, x.dtype, x.device) if out is None else out
     _group_norm_backward(out, x, grad, affine, corrections, activation)
     totals = (weight, sums[:, 1] * inverse), (shift, sums[:, 0])
     return [out, *(v if v is None else total.sum(0).to(v.dtype) for v, total in totals)]
@@ -201,22 +192,47 @@ def group_norm_backward(
 
 class _GroupNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        shift: Tensor | None,
-        groups: int,
-        eps: float,
-        activation: str | None,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Any, shift: Any, scale_map: Any, shift_map: Any, *settings: Any) -> Tensor:
+        groups, eps, activation = settings
         affine = group_affine(moments(x), groups=groups, weight=weight, shift=shift, eps=eps)
-        ctx.save_for_backward(x, weight, shift, affine)
+        ctx.save_for_backward(x, weight, shift, scale_map, shift_map, affine)
         ctx.settings = {"groups": groups, "eps": eps, "activation": activation}
-        return scale_shift(x, affine=affine, activation=activation)
+        return scale_shift(x, affine=affine, activation=activation, scale_map=scale_map, shift_map=shift_map)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        x, weight, shift, affine = ctx.saved_tensors
-        found = group_norm_backward(x, grad=grad, affine=affine, weight=weight, shift=shift, **ctx.settings)
-        return *found, None, None, None
+        x, weight, shift, scale_map, shift_map, affine = ctx.saved_tensors
+        settings, map_grads = dict(ctx.settings), [None, None]
+
+        def formula(x: Tensor, weight: Any, shift: Any, scale_map: Any, shift_map: Any) -> Tensor:
+            return norms.group_norm(x, weight=weight, shift=shift, scale_map=scale_map, shift_map=shift_map, **settings)
+
+        if scale_map is not None and torch.is_grad_enabled():
+            return *gradients_of(formula, [x, weight, shift, scale_map, shift_map], grad), None, None, None
+        if scale_map is not None:
+            grad, *map_grads = _through_maps(x, grad, affine, scale_map, shift_map, settings["activation"])
+            settings |= {"activation": None, "out": grad}
+        found = group_norm_backward(x, grad=grad, affine=affine, weight=weight, shift=shift, **settings)
+        return *found, *map_grads, None, None, None
+
+
+def _through_maps(
+    x: Tensor, grad: Tensor, affine: Tensor, scale_map: Tensor, shift_map: Tensor, activation: str | None
+) -> tuple[Any, ...]:
+    """The gradients of the plain norm's result and of the two maps. It works in place, as these tensors are huge."""
+    height, width = scale_map.shape[-2:]
+
+    def squares(values: Tensor) -> Tensor:
+        return values.unflatten(-1, (width, -1)).unflatten(-3, (height, -1))
+
+    inner = scale_shift(x, affine=affine, activation=None, scale_map=scale_map, shift_map=shift_map)
+    if activation == "silu":
+        torch.ops.aten.silu_backward(grad, inner, grad_input=inner)
+    else:
+        inner.copy_(gradients_of(lambda u: elementwise.activated(u, activation, False), [inner], grad)[0])
+    halves = zip(*(values.chunk(2 if x.ndim == 5 else 1, 2) for values in (x, inner)))
+    sums = [squares(scale_shift(part, affine=affine, activation=None).mul_(g)).sum((-3, -1)) for part, g in halves]
+    scale_grad = torch.cat(sums, 2)
+    shift_grad = squares(inner).sum((-3, -1))
+    squares(inner).mul_(scale_map[..., None, :, None])
+    return inner, scale_grad.to(scale_map.dtype), shift_grad.to(shift_map.dtype)

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import triton
 from torch import Tensor
 
+from ..replay import as_one_call, is_watched
 from ..tensors import is_channels_last, to_channels_last
 
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
@@ -37,7 +38,13 @@ def operator(*outputs: str) -> Callable[[Launcher], Launcher]:
         _LIBRARY.define(name + torch.library.infer_schema(launcher, mutates_args=outputs))
         _LIBRARY.impl(name, launcher, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, lambda *arguments: None, "Meta")
-        return getattr(torch.ops.vaezoo, name).default
+        registered = getattr(torch.ops.vaezoo, name).default
+
+        def call(out: Tensor, *arguments: Any) -> None:
+            # The way through torch's dispatcher and back to Python takes as long as the launch itself.
+            (registered if out.is_meta or is_watched() else launcher)(out, *arguments)
+
+        return cast(Launcher, call)
 
     return register
 
@@ -53,22 +60,22 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, *, all_channels: bool = False, summing: bool = False, gathering: bool = False) -> "Tiling":
         """Kernels that sum over pixels or gather their input need more registers, and get half the tile."""
-        channels = triton.next_power_of_2(x.shape[1])
+        channels = next_power_of_2(x.shape[1])
         channels = channels if all_channels else min(channels, MAX_TILE_CHANNELS)
         pixels = max(1, TILE_ELEMENTS // (2 if summing or gathering else 1) // channels)
-        tiles = max(MIN_TILES_PER_PART, triton.cdiv(math.prod(x.shape[2:]), pixels * MAX_PARTS)) if summing else 1
+        tiles = max(MIN_TILES_PER_PART, divided_up(math.prod(x.shape[2:]), pixels * MAX_PARTS)) if summing else 1
         return cls(tuple(x.shape), pixels, channels, tiles)
 
     @property
     def parts(self) -> int:
         """The programs that share the pixels of one sample."""
-        return triton.cdiv(math.prod(self.shape[2:]), self.tile_pixels * self.tiles_per_part)
+        return divided_up(math.prod(self.shape[2:]), self.tile_pixels * self.tiles_per_part)
 
     def launch(self, kernel: Any, device: torch.device, *arguments: Any, **constants: Any) -> None:
         """The kernel's last arguments are the sizes of the map, and `parts`."""
         batch, channels, *_, height, width = self.shape
         sizes = (channels, math.prod(self.shape[2:]), height, width, self.parts)
-        programs = batch * self.parts * triton.cdiv(channels, self.tile_channels)
+        programs = batch * self.parts * divided_up(channels, self.tile_channels)
         launch(
             kernel,
             programs,
@@ -85,9 +92,21 @@ SIZES = ["pixels", "height", "width", "parts"]
 """For `do_not_specialize`: Triton would otherwise compile anew when one of them becomes 1 or a multiple of 16."""
 
 
+@as_one_call
 def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        kernel[(programs,)](*arguments, **constants, num_warps=WARPS, enable_fp_fusion=True)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, programs, device, *arguments, **constants)
+    kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=WARPS, enable_fp_fusion=True, **constants)
+
+
+def divided_up(count: int, size: int) -> int:
+    """`triton.cdiv`, which is many times slower outside a kernel."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def readable(x: Any) -> Any:

@@ -19,6 +19,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """Of the largest difference over the largest value. The formulas round their intermediate results too."""
 
 _failures: dict[torch.device, str] = {}
+_probed: set[tuple[torch.device, torch.dtype]] = set()
 _passed: set[tuple[str, torch.device, torch.dtype]] = set()
 
 
@@ -42,9 +43,16 @@ class Examples:
         return self.map(frames=3, height=7, width=12)[:, :, 1:, :-1, 1:-1]
 
 
-def failure_on(device: torch.device) -> str | None:
-    """Why the kernels are not used on `device`, if one of them has failed there."""
-    return _failures.get(_indexed(device))
+def failure_on(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels are not used on `device`. One is tried first, so that no plan is made for a Triton that fails."""
+    device = _indexed(device)
+    if (device, dtype) not in _probed and device.type != "meta" and dtype in TOLERANCES and not is_capturing(device):
+        from .finish import finish
+
+        with torch.no_grad():
+            finish(Examples(device, dtype).map(), activation="silu")
+        _probed.add((device, dtype))
+    return _failures.get(device)
 
 
 def checked(

@@ -23,7 +23,7 @@ class AutoencoderDC(Images, Strided, DC, theirs("AutoencoderDC")):  # type: igno
 
     def forward(self, sample: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
         """The reconstruction. The result also has the `latent`."""
-        z = self.encode(sample).latent
+        z = self._encode_for_decoding(sample).latent
         y = self.decode(z).sample
         return PointReconstruction(y, moments=z) if return_dict else (y,)
 

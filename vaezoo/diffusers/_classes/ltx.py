@@ -14,14 +14,14 @@ from .._deriving import constructor, theirs
 from .._switches import Windowed
 
 
-def _drained(causal: bool | None) -> Any:
+def _lookahead_flush(causal: bool | None) -> Any:
     return ltx.AS_CONFIGURED if causal is None else None if causal else TO_THE_END
 
 
 class Encoder(ltx.Encoder):
     def forward(self, hidden_states: Any, causal: bool | None = None, *, cache: Any = DIRECT, **ours: Any) -> Any:  # type: ignore[override]
         if cache is DIRECT:
-            return super().forward(hidden_states, drained=_drained(causal))[0]
+            return super().forward(hidden_states, flush_lookahead=_lookahead_flush(causal))[0]
         return super().forward(hidden_states, cache=cache, **ours)
 
 
@@ -33,7 +33,7 @@ class Decoder(ltx.Decoder):
             return super().forward(hidden_states, temb, cache=cache, **ours)
         z = hidden_states
         timestep, noise = ltx.timesteps(temb, len(z), z.device, z.dtype), self.drawn_noise(z.shape[-2:], z)
-        return super().forward(z, timestep, noise, drained=_drained(causal))[0]
+        return super().forward(z, timestep, noise, flush_lookahead=_lookahead_flush(causal))[0]
 
 
 class _LTX(Windowed, ltx.LTX):  # type: ignore[misc]
@@ -97,7 +97,7 @@ class AutoencoderKLLTXVideo(_LTX, theirs("AutoencoderKLLTXVideo")):  # type: ign
         return_dict: bool = True,
         generator: Any = None,
     ) -> Any:  # type: ignore[override]
-        return self._reconstructed(self.encode(sample), sample_posterior, return_dict, generator, temb)
+        return self._reconstructed(self._encode_for_decoding(sample), sample_posterior, return_dict, generator, temb)
 
     def tiled_decode(self, z: Tensor, temb: Any, return_dict: bool = True) -> Any:  # type: ignore[override]
         self._latents(z)
@@ -131,7 +131,7 @@ class AutoencoderKLLTX2Video(_LTX, theirs("AutoencoderKLLTX2Video")):  # type: i
         return_dict: bool = True,
         generator: Any = None,
     ) -> Any:  # type: ignore[override]
-        encoded = self.encode(sample, encoder_causal)
+        encoded = self._encode_for_decoding(sample, encoder_causal)
         return self._reconstructed(encoded, sample_posterior, return_dict, generator, temb, decoder_causal)
 
     def tiled_encode(self, x: Tensor, causal: bool | None = None) -> Any:

@@ -30,7 +30,7 @@ class AutoencoderTiny(Adapter, TAESD, theirs("AutoencoderTiny")):  # type: ignor
 
     def forward(self, sample: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
         """The reconstruction from latents that were rounded to bytes. Gradients pass the rounding unchanged."""
-        z = self.encode(sample).latents
+        z = self._encode_for_decoding(sample).latents
         rounded = self.unscale_latents((self.scale_latents(z) * 255).round().float() / 255).to(z.dtype)
         y = self.decode(rounded.detach() + (z - z.detach())).sample
         return PointReconstruction(y, moments=z) if return_dict else (y,)
@@ -48,7 +48,7 @@ class AutoencoderTiny(Adapter, TAESD, theirs("AutoencoderTiny")):  # type: ignor
     def _thresholds(self, direction: Direction) -> Sequence[int]:
         return 0, 0
 
-    def _tiled(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
+    def _tiled(self, direction: Direction, x: Tensor, clamp: bool = True, **how: Any) -> Tensor:
         factor = self.arch.spatial_factor
         tile = self.tile_sample_min_size if direction == "encode" else self.tile_latent_min_size
         overlap, scale = int(tile * self.tile_overlap_factor), 1 / factor if direction == "encode" else factor

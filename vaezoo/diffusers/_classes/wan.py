@@ -1,14 +1,16 @@
 """Wan's and Qwen-Image's classes."""
 
+import functools
 from typing import Any, ClassVar
 
+from diffusers.utils.accelerate_utils import apply_forward_hook
 from torch import Tensor
 
 from ..._errors import UsageError
 from ..._families.qwen21.model import QwenImage21Arch
 from ..._families.wan import model as wan
 from ..._families.wan.model import QwenImageArch, Wan, WanArch
-from .._adapter import DIRECT
+from .._adapter import DIRECT, decoded
 from .._deriving import constructor, theirs
 from .._switches import Strided
 
@@ -37,6 +39,13 @@ class WanDecoder(_WanHalf, wan.Decoder):  # type: ignore[misc]
 class _Wan(Strided, Wan):  # type: ignore[misc]
     _halves = (WanEncoder, WanDecoder)
     _no_split_modules: ClassVar[list[str]] = ["WanEncoder", "WanDecoder"]
+
+    @apply_forward_hook
+    def decode(self, z: Tensor, return_dict: bool = True, *, clamp: bool = True) -> Any:  # type: ignore[override]
+        """`clamp=False` leaves out the clamp to [-1, 1], which stops the gradient of every pixel that overshoots."""
+        self._latents(z)
+        run = self._decode if clamp else functools.partial(self._run, "decode", clamp=False)
+        return decoded(self._sliced(run, z), return_dict)
 
     def clear_cache(self) -> None:
         """There is nothing to clear: no call leaves anything on the model."""

@@ -7,7 +7,7 @@ from .graph import Graph, LazyMap, Reduction, Window
 
 
 @dataclass(eq=False)
-class Tally(Graph):
+class ByteCounter(Graph):
     """A graph that keeps no node.
 
     Each counts for as long as Python holds it, exactly as a tensor in its place would.
@@ -16,6 +16,8 @@ class Tally(Graph):
     dry: bool = True
     live: int = 0
     peak: int = 0
+    prepared: int = 0
+    """The bytes of all the prepared weights together."""
 
     banded = False
 
@@ -32,6 +34,7 @@ class Tally(Graph):
             low, high = field.rows(0, node.shape[-2]) if field else (0, 0)
             window = Window(0, node.shape[-2], -low, max(0, high - node.inputs[0][0].shape[-2]) if field else 0)
             size, workspace = node.nbytes, node.operation.prepared_bytes + node.operation.workspace(window)
+            self.prepared += node.operation.prepared_bytes
             node.operation, node.inputs, node.reductions = None, (), ()
         self.live += size
         self.peak = max(self.peak, self.live + int(workspace))

@@ -1,22 +1,25 @@
 """Convolutions."""
 
+import functools
 from typing import Any
 
 from torch import Tensor, nn
 
-from .._bands.graph import LazyMap
-from .._kernels.convolution import NO_PAD, ConvKernel, Pad
-from .._kernels.torch.padding import History, fill_border, padded
-from . import packing, weights
-from .cells import Cell, unfold
-from .conv_bands import record
-from .conv_call import ConvCall, has_known_geometry
-from .conv_called import call_as_is
-from .linear import is_readable
-from .maps import FeatureMap, cast, computed, graph_of, is_dry
-from .offloading import is_offloaded
-from .ordinary import adapters_of, base_of, is_ordinary
-from .pending import Pending
+from ..._bands.graph import LazyMap
+from ..._kernels.convolution import NO_PAD, ConvKernel, Pad
+from ..._kernels.recompute import saving_no_input
+from ..._kernels.tensors import is_eager, needs_grad
+from ..._kernels.torch.padding import History, padded
+from .. import packing, weights
+from ..cells import Cell, unfold
+from ..linear import is_readable
+from ..maps import FeatureMap, cast, computed, graph_of, is_dry
+from ..offloading import is_offloaded
+from ..ordinary import adapters_of, base_of, is_ordinary
+from ..pending import Pending
+from .banded import record
+from .call import ConvCall, has_known_geometry
+from .hooked import call_as_is
 
 
 def conv(
@@ -90,6 +93,12 @@ def _geometry(layer: Any, extra: Pad, mode: str, upsample: bool, lone_frame: His
 def _convolve(call: ConvCall, x: FeatureMap) -> FeatureMap:
     x = cast(x, weights.compute_dtype(call.layer, x.dtype, x.device))
     kernel, lazy = call.kernel_for(x), graph_of(x) is not None
+    if kernel.takes_input_bias and not any(call.pad) and isinstance(x, Pending) and x.has_only_bias and not lazy:
+        # conv(x + b) is conv(x) + conv(b), which saves a pass over x.
+        (term, pending), (weight, bias) = x.less_bias(), call.stored_weights()
+        prepared = call.prepared(kernel, weight)
+        moved = nn.functional.linear(pending.to(x.dtype), prepared.flatten(1), call.bias_for(kernel, bias))  # type: ignore[union-attr]
+        return Pending(x.backend, kernel([term], prepared, moved, NO_PAD))  # type: ignore[list-item]
     # A later pass adds the bias for free. That of an offloaded layer is not at hand yet while a graph is recorded.
     defers_bias = isinstance(x, Pending) and not kernel.adds_bias_for_free and not (lazy and is_offloaded(call.layer))
     if lazy:
@@ -108,6 +117,10 @@ def _on_tensor(call: ConvCall, kernel: ConvKernel, x: Any, weight: Tensor, bias:
     if not isinstance(x, Pending):
         x, pad = padded(x, pad, call.modes)
     elif any(pad) and (left != right or top != bottom or call.modes != ("zeros", "zeros")):
-        x, pad = x.computed_inside(pad), NO_PAD  # A convolution itself can only pad evenly, and with zeros.
-        fill_border(x, call.pad, call.modes)
-    return kernel([computed(x)], call.prepared(kernel, weight), bias, pad)
+        # A convolution itself can only pad evenly, and with zeros.
+        x, pad = x.backend.fill_border(x.computed_inside(pad), pad=pad, modes=call.modes), NO_PAD
+    prepared = call.prepared(kernel, weight)
+    if not (isinstance(x, Tensor) and needs_grad(x) and not weight.requires_grad and is_eager(x)):
+        return kernel([computed(x)], prepared, bias, pad)
+    with saving_no_input(weight, prepared, functools.partial(call.prepared, kernel, weight.detach())):
+        return kernel([x], prepared, bias, pad)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._bands.graph import LazyMap, Operation, Window
-from .._kernels.convolution import ConvBand, ConvKernel, Pad
-from .._kernels.torch.padding import padded
-from .conv_call import ConvCall
-from .offloading import is_offloaded
+from ..._bands.graph import LazyMap, Operation, Window
+from ..._kernels.convolution import ConvBand, ConvKernel, Pad
+from ..._kernels.torch.padding import padded
+from ..offloading import is_offloaded
+from .call import ConvCall
 
 MAX_BAND_FOR_WEIGHTS = 8 << 20
 """A band grows to the size of the weights that it reads, but no further than this."""

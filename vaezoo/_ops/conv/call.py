@@ -1,20 +1,21 @@
 """One use of a convolution layer: its geometry, and its weights in the form that a kernel takes."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._bands.graph import Graph, ReceptiveField
-from .._errors import ShapeError
-from .._kernels.convolution import ConvKernel, ConvSpec, Pad
-from .._kernels.tensors import at_least_fp32
-from .._kernels.torch.padding import History, Modes
-from . import packing, weights
-from .maps import FeatureMap, backend_of, graph_of
-from .offloading import is_offloaded
-from .ordinary import LayerError
+from ..._bands.graph import Graph, ReceptiveField
+from ..._errors import ShapeError
+from ..._kernels.convolution import ConvKernel, ConvSpec, Pad
+from ..._kernels.tensors import at_least_fp32
+from ..._kernels.torch.padding import History, Modes
+from .. import packing, scope, weights
+from ..maps import FeatureMap, backend_of, graph_of
+from ..offloading import is_offloaded
+from ..ordinary import LayerError
 
 
 def has_known_geometry(layer: Any) -> bool:
@@ -105,20 +106,12 @@ class ConvCall(NamedTuple):
 
     def prepared(self, kernel: ConvKernel, weight: Tensor) -> Any:
         """The layer's `weight` as `kernel` takes it."""
-
-        def prepare() -> Any:
-            folded = weight
-            if weight.ndim > len(kernel.spec.weight_shape) and self.lone_frame == "copies":
-                # A sum accumulates in float32 by itself, so only a result of another dtype needs a cast first.
-                folded = (weight if weight.dtype == kernel.dtype else at_least_fp32(weight)).sum(2)
-            elif weight.ndim > len(kernel.spec.weight_shape):
-                folded = weight[:, :, -1]
-            folded = folded.to(kernel.spec.device, kernel.dtype)
-            return kernel.prepare(folded if self.scale == 1 else folded * self.scale)
-
-        if not kernel.spec.prepacked:
-            return prepare()
-        return packing.prepared(self.layer, weight, (kernel.form, self.lone_frame, kernel.spec.device), prepare)
+        spec = kernel.spec
+        if not spec.prepacked and (scope.current().prepared is None or self.lone_frame is not None):
+            return _prepare(kernel, self.lone_frame, self.scale, weight)
+        prepare = functools.partial(_prepare, kernel, self.lone_frame, self.scale)
+        keeping = packing.prepared if spec.prepacked else packing.prepared_in_call
+        return keeping(weight, (kernel.form, self.lone_frame, spec.device), prepare)
 
     def bias_for(self, kernel: ConvKernel, bias: Tensor | None) -> Tensor | None:
         if bias is None:
@@ -128,3 +121,13 @@ class ConvCall(NamedTuple):
 
     def stored_weights(self) -> list[Any]:
         return weights.stored(self.layer, "weight", "bias")
+
+
+def _prepare(kernel: ConvKernel, lone_frame: History | None, scale: float, weight: Tensor) -> Any:
+    if weight.ndim > len(kernel.spec.weight_shape) and lone_frame == "copies":
+        # A sum accumulates in float32 by itself, so only a result of another dtype needs a cast first.
+        weight = (weight if weight.dtype == kernel.dtype else at_least_fp32(weight)).sum(2)
+    elif weight.ndim > len(kernel.spec.weight_shape):
+        weight = weight[:, :, -1]
+    weight = weight.to(kernel.spec.device, kernel.dtype)
+    return kernel.prepare(weight if scale == 1 else weight * scale)

@@ -1,16 +1,20 @@
-"""One step of a stream whose cache the caller holds."""
+"""Streams that come in steps: one step whose cache the caller holds, and the steps over an iterable of chunks."""
 
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _shapes
 from .._cache import Cache, add_prefix, strip_prefix
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
-from . import passes, windowed
-from .network import HALVES, Network
+from . import plan, scan, windows
+from .backward import Sweep
+from .model import HALVES, Call, Network
 from .request import Options, Request
 
 WAITING = "waiting"
@@ -25,8 +29,48 @@ FIXED = "fixed."
 """Begins the name of a condition that is drawn once, and that stays the same for the whole stream."""
 
 
+def over_chunks(model: Network, chunks: Iterable[Tensor], size: Any, options: Options, **how: Any) -> Iterator[Tensor]:
+    """Decodes the chunks of one clip as they come. All steps share one sweep, so that none keeps its cache."""
+    sweeps, given = list[Sweep](), 0
+
+    def run(call: Call, z: Tensor, cache: Cache) -> scan.Result:
+        route = plan.choose(call)
+        if route.sweeps and not sweeps:
+            sweeps.append(Sweep(call, route, cache))
+        pieces = list[Tensor]()
+        for y, kept in scan.scan(call, route, z, cache, *sweeps):  # noqa: B007
+            pieces += [] if y is None else [y]
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 2)) if pieces else None, kept
+
+    def steps() -> Iterator[Tensor]:
+        cache, z = Cache(), None
+        for z in chunks:
+            y, cache = step(model, "decode", z, cache, options, False, run, streams=True, **how)
+            yield y
+        if z is not None:
+            yield step(model, "decode", z[:, :, :0], cache, options, True, run, streams=True, **how)[0]
+
+    try:
+        for y in steps():
+            *frames, height, width = _shapes.checked_size(size, (0, 0, sys.maxsize, *y.shape[3:])) or y.shape[3:]
+            y = y[:, :, : frames[0] - given if frames else None, :height, :width]
+            given += y.shape[2]
+            if y.shape[2]:
+                yield y.contiguous()
+    finally:
+        for sweep in sweeps:
+            sweep.close()
+
+
 def step(
-    model: Network, direction: Direction, x: Tensor, cache: Cache, options: Options, last: bool, **how: Any
+    model: Network,
+    direction: Direction,
+    x: Tensor,
+    cache: Cache,
+    options: Options,
+    last: bool,
+    run: Any = scan.run,
+    **how: Any,
 ) -> tuple[Tensor, Cache]:
     """The caller's cache is keyed from the model, as `decoder.conv_in`. After the `last` step it is empty."""
     half, timing = HALVES[direction][0], model._timing()
@@ -41,11 +85,11 @@ def step(
         x = torch.cat([own.pop(WAITING).to(x), x], 2)
     usable = timing.usable(direction, x.shape[2], not seen, last)
     shape = (*x.shape[:2], usable, *x.shape[3:])
-    request = model._request(direction, shape, options, x, seen=seen, ends=last, fixed=fixed, **how)
-    y, new = None, own
+    call = model._call(direction, shape, options, x, cache=own, seen=seen, ends=last, fixed=fixed, **how)
+    request, y, new = call.request, None, own
     if usable or request.output_frames:
         request = replace(request, given_shape=(*shape[:2], min(usable, x.shape[2]), *shape[3:]))
-        y, kept = passes.run(request, x[:, :, :usable], own)
+        y, kept = run(call._replace(request=request), x[:, :, :usable], own)
         new = dict(kept or {})
     y = _no_frames(request) if y is None else y
     if last:
@@ -58,7 +102,7 @@ def step(
         new[WAITING] = x[:, :, usable:].clone(memory_format=torch.contiguous_format)
     if not seen and usable and not timing.can_continue(direction, usable):
         new[CLOSED] = x.new_empty(0)
-    fixed = {name: value for name, value in request.conditions.items() if name.startswith(FIXED) and new}
+    fixed = {name: value for name, value in call.conditions.items() if name.startswith(FIXED) and new}
     return y, add_prefix(new | fixed, half)
 
 
@@ -69,21 +113,21 @@ def _window_step(
         raise UsageError("Every step of a stream must be given the same window=.")
     x, tail = torch.cat([own[WAITING].to(x), x], 2) if own else x, own.get(TAIL)
     frames = model._timing().next_safe(x.shape[2]) if last and direction == "encode" and x.shape[2] else x.shape[2]
-    request = model._request(direction, (*x.shape[:2], frames, *x.shape[3:]), options, x, **how)
-    assert request.windows is not None
-    spans, parts = request.windows.spans(frames, tail is None, last), []
-    for y, tail in windowed.finished(request, x, spans, tail):  # noqa: B007, B020
-        parts.append(y.to(options.output_device or y.device))
-    y = torch.cat(parts, 2) if parts else _no_frames(request)
+    call = model._call(direction, (*x.shape[:2], frames, *x.shape[3:]), options, x, **how)
+    cuts, output = model._windows(direction, options.window), scan.Output(call.request, sys.maxsize, joins=False)
+    spans = cuts.spans(frames, tail is None, last)
+    for y, tail in windows.finished(call, cuts, x, spans, tail):  # noqa: B007, B020
+        output.add(y)
+    y = output.result(call, x) if spans else _no_frames(call.request)  # type: ignore[assignment]
     if last or not frames:
         return y, {} if last else own
-    waiting = x[:, :, len(spans) * request.windows.stride :].clone(memory_format=torch.contiguous_format)
+    waiting = x[:, :, len(spans) * cuts.stride :].clone(memory_format=torch.contiguous_format)
     return y, {WAITING: waiting, WINDOW: x.new_empty(0, *options.window)} | ({} if tail is None else {TAIL: tail})
 
 
 def _no_frames(request: Request) -> Tensor:
-    shape = (request.shape[0], request.output_channels, 0, *request.output_sides)
-    return torch.empty(shape, dtype=request.dtype, device=request.options.output_device or request.device)
+    dtype, device = request.options.output_dtype or request.dtype, request.options.output_device or request.device
+    return torch.empty(request.output_shape(0), dtype=dtype, device=device)
 
 
 def _check(model: Network, direction: Direction, x: Tensor, cache: Cache, options: Options) -> None:

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._bands.graph import LazyMap, Operation, Window
-from .._kernels.convolution import Pad
-from .._kernels.tensors import from_frames, to_frames
-from .._kernels.torch.padding import Modes, doubled, padded, zero_padded
-from .calling import Invoke, call, invoke_on_band, may_split
-from .conv_bands import band_modes, window_pad
-from .conv_call import ConvCall
-from .maps import FeatureMap, computed, graph_of, like
+from ..._bands.graph import LazyMap, Operation, Window
+from ..._kernels.convolution import Pad
+from ..._kernels.tensors import from_frames, to_frames
+from ..._kernels.torch.padding import Modes, doubled, padded, zero_padded
+from ..calling import Invoke, call, invoke_on_band, may_split
+from ..maps import FeatureMap, computed, graph_of, like
+from .banded import band_modes, window_pad
+from .call import ConvCall
 
 
 def call_as_is(

@@ -1,18 +1,21 @@
-"""What a family provides, and how a call of it becomes a `Request`. The public calls are in `_autoencoder.py`."""
+"""What a family provides, and how a call of it becomes a `Call`. The public calls are in `_autoencoder.py`."""
 
-import dataclasses
-import functools
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import contextvars
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .. import _progress
 from .._arch import Arch
 from .._cache import Cache
-from .._chunking import Direction, Timing
+from .._chunking import Chunk, Direction, Timing
 from .._errors import UsageError
-from .._kernels.select import Selection, select
+from .._kernels.compiling import CompiledSteps
+from .._kernels.select import select
 from .._kernels.tensors import is_traced, is_transformed
 from .._latents import Statistics, require_generators
 from .._ops import FeatureMap, mapped
@@ -21,10 +24,10 @@ from .._ops.offloading import execution_device
 from .._ops.ordinary import base_of, why_called
 from .._ops.weights import compute_dtype
 from .._shapes import Shape
-from .compiling import CompiledSteps
+from .layers import Layers, layers_of
 from .request import Options, Request
-from .windows import Windows
 
+_most_held = contextvars.ContextVar("vaezoo.most_held", default=math.inf)
 HALVES: dict[Direction, tuple[str, str]] = {
     "encode": ("encoder", "quant_conv"),
     "decode": ("decoder", "post_quant_conv"),
@@ -52,7 +55,7 @@ class Network(nn.Module):
         self._checkpointing = self._offload_borders = False
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
-        """The encoder's raw output for one chunk, and the encoder's next cache. `keywords` are `Request.keywords`."""
+        """The encoder's raw output for one chunk, and the encoder's next cache. `keywords` are as in `Call.step`."""
         raise NotImplementedError
 
     def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
@@ -70,10 +73,8 @@ class Network(nn.Module):
             raise UsageError("This model's decoder takes no timestep.")
         return {}
 
-    def _windows(self, direction: Direction, window: Any) -> Windows:
-        if self.arch.usual_window is None:
-            raise UsageError("window= is for HunyuanVideo 1. This model gives the whole clip's result in flat memory.")
-        return Windows.of(direction, window, self._timing().factor)
+    def _windows(self, direction: Direction, window: Any) -> Any:
+        raise NotImplementedError
 
     def _statistics(self) -> Statistics | None:
         return self.arch.statistics()
@@ -111,7 +112,7 @@ class Network(nn.Module):
             return first, last
         return (first, quant) if direction == "encode" else (quant, last)
 
-    def _request(
+    def _call(
         self,
         direction: Direction,
         shape: Shape,
@@ -120,65 +121,59 @@ class Network(nn.Module):
         *,
         clamp: bool = True,
         size: Shape = (),
+        cache: Cache | None = None,
         seen: int = 0,
         ends: bool = True,
+        streams: bool = False,
         fixed: Mapping[str, Tensor] | None = None,
         timing: Timing | None = None,
         **given: Any,
-    ) -> Request:
+    ) -> "Call":
         """The pass over `x`, which has or is to be padded to `shape`. Without `x` it can only be explained.
 
         Args:
             size: What the output's last axes are cropped to.
             seen: The frames that earlier steps of the stream took.
         """
-        arch, (half, quant), timing = self.arch, HALVES[direction], timing or self._timing()
+        (half, quant), timing, traced = HALVES[direction], timing or self._timing(), is_traced()
         if getattr(self, half) is None:
             raise UsageError(f"This model cannot {direction}: the {half} is absent from its checkpoint.")
-        modules = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
-        device, dtype = self._placement(direction, x)
         require_generators(given.get("generator"))
-        clamp, stages = clamp and arch.clamps, arch.stage_widths(direction)
-        compiled, selection = None if is_traced() or is_transformed() else self._compiled_steps, select(device, dtype)
-        if compiled is not None and compiled.cpu_kernels is not None and selection.backend.name == "cpu":
-            selection = Selection(compiled.cpu_kernels, compiled=True)
+        device, dtype = self._placement(direction, x)
+        conditions = {} if x is None else self._conditions(direction, x, dict(fixed or {}), **given)
+        roots = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
+        layers: Any = None if traced else layers_of(roots)
+        gradients: Any = "needed" if torch.is_grad_enabled() and options.output_dtype != torch.uint8 else "none"
+        if gradients == "needed" and not traced:
+            tensors = (x, *conditions.values(), *(cache or {}).values(), *layers.tensors)
+            if not any(t is not None and t.requires_grad for t in tensors) and not is_transformed():
+                gradients = "possible" if layers.survey.slow_layers else "none"
         frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1
-
-        def stock_model(like: Request) -> Request:
-            with torch.device("meta"):
-                stock = arch.build().to(dtype)
-            sizes = (like.shape[0], stock._channels(direction)[0], *like.shape[2:])
-            request = stock._request(direction, sizes, like.options._replace(window=None), timing=timing)
-            return dataclasses.replace(
-                request, device=device, selection=select(device, dtype), starts=like.starts, ends=like.ends
-            )
-
-        return Request(
-            step=functools.partial(STEPS[direction], self, clamp),
-            compiled_step=None if compiled is None else functools.partial(compiled[direction], self, clamp),
-            modules=modules,
+        request = Request(
+            arch=self.arch,
             direction=direction,
             timing=timing,
             given_shape=shape if x is None else tuple(x.shape),
             shape=shape,
-            output_frames=size[0] if len(size) == 3 else frames,
+            emitted_frames=frames,
             output_channels=self._channels(direction)[1],
             size=size,
-            factor=arch.spatial_factor,
-            values_per_pixel=arch.values_per_pixel(direction),
-            most_channels=max(stages),
+            clamp=clamp and self.arch.clamps and direction == "decode",
             dtype=dtype,
             device=device,
-            selection=selection,
-            stock_model=stock_model,
+            selection=select(device, dtype),
             options=options,
-            conditions={} if x is None else self._conditions(direction, x, dict(fixed or {}), **given),
-            windows=None if options.window is None else self._windows(direction, options.window),
+            gradients=gradients,
+            compiled=self._compiled_steps is not None and not traced and not is_transformed(),
+            checkpointing=self._checkpointing,
+            offload=self._offload_borders,
+            cache=None if cache is None else tuple([(key, tuple(entry.shape)) for key, entry in cache.items()]),
             starts=not seen,
             ends=ends,
-            checkpointing=self._checkpointing and len(shape) == 5,
-            offload=self._offload_borders,
+            streams=streams,
+            most_held=math.inf if traced else _most_held.get(),
         )
+        return Call(self, request, conditions, layers)
 
     def _placement(self, direction: Direction, x: Tensor | None) -> tuple[torch.device, torch.dtype]:
         """Where the first layer computes, and in what dtype."""
@@ -194,6 +189,51 @@ class Network(nn.Module):
             device = given[0] if moves else layer.weight.device
         dtype = given[1] if x is not None else getattr(self, "dtype", torch.float32)
         return device, compute_dtype(layer, dtype if dtype.itemsize > 1 else torch.float32, device)
+
+
+class Call(NamedTuple):
+    """A request, with the model and the tensors that it is for."""
+
+    model: Network
+    request: Request
+    conditions: dict[str, Tensor]
+    """More inputs of the step, such as a timestep. Their first axis is the batch, or has the length 1."""
+    layers: Layers
+    """None while a compiler or an exporter traces the call."""
+
+    def step(self, x: Any, cache: Cache | None, chunk: Chunk, compiled: bool = False) -> tuple[Any, Cache | None]:
+        """The network on one chunk: its output, or None if that has no frames, and the next cache."""
+        steps: Any = self.model._compiled_steps if compiled else STEPS
+        keywords: dict[str, Any] = {"conditions": self.conditions} if self.conditions else {}
+        if chunk.flush_lookahead is not None:
+            keywords["flush_lookahead"] = chunk.flush_lookahead
+        return steps[self.request.direction](self.model, self.request.clamp, x, cache, **keywords)
+
+    def of_samples(self, start: int, count: int) -> "Call":
+        count = min(count, self.request.shape[0] - start)
+        conditions = {name: v if len(v) == 1 else v[start : start + count] for name, v in self.conditions.items()}
+        return self._replace(request=self.request.of_samples(count), conditions=conditions)
+
+
+@contextlib.contextmanager
+def holding_at_most(size: float) -> Iterator[None]:
+    """For a call that is made of several passes within one budget: `Request.most_held` of the passes inside."""
+    token = _most_held.set(min(size, _most_held.get()))
+    try:
+        yield
+    finally:
+        _most_held.reset(token)
+
+
+@contextlib.contextmanager
+def _as_part(index: int, count: int) -> Iterator[None]:
+    with _progress.in_part(index, count), holding_at_most(0):
+        yield
+
+
+def as_part(index: int, count: int) -> contextlib.AbstractContextManager[None]:
+    """For a call that is made of `count` passes, such as slices or tiles. They share its budget and its progress."""
+    return contextlib.nullcontext() if count == 1 or is_traced() else _as_part(index, count)
 
 
 def _convolutions(module: nn.Module | None) -> list[Any]:

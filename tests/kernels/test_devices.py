@@ -1,0 +1,111 @@
+"""What only some GPUs and drivers do, with stand-ins for them."""
+
+import pytest
+import torch
+
+import vaezoo
+from tests.spies import Operations
+from tests.zoo import close, latents, least
+from vaezoo._kernels import devices
+
+GPU = torch.device("cuda:0")
+
+
+def test_free_memory_leaves_out_the_pools_of_cuda_graphs_and_what_the_process_may_not_use(monkeypatch):
+    segments = [
+        {"device": 0, "segment_pool_id": pool, "total_size": 100, "allocated_size": 30} for pool in ((0, 0), (0, 1))
+    ]
+    statistics = {"reserved_bytes.all.current": 200, "allocated_bytes.all.current": 60}
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (700, 1000))
+    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda device: statistics)
+    for fraction, expected in ((1.0, 700 + 70), (0.5, 300 + 70)):
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device, share=fraction: share)
+        assert devices.free_memory(GPU) == expected
+
+
+def test_rocm_gets_the_layout_that_it_takes(monkeypatch):
+    from vaezoo._kernels.select import select
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.delenv("PYTORCH_MIOPEN_SUGGEST_NHWC", raising=False)
+    assert not select(GPU, torch.bfloat16).backend.channels_last
+    monkeypatch.setenv("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+    assert devices.takes_channels_last(GPU)
+
+
+def test_an_older_cudnn_than_torchs_raises_nothing(monkeypatch):
+    def version():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    monkeypatch.setattr(torch.backends.cudnn, "version", version)
+    assert devices.distrusts_conv3d(GPU, torch.bfloat16)
+
+
+def test_pointwise_convolutions_stay_convolutions_in_float32_which_have_tf32(no_grad):
+    pytest.importorskip("triton")
+    vae = least("wan").to("meta")
+    with vaezoo.backend("triton"), Operations() as seen:
+        vae.decode(latents(vae, None, latent=(16, 16)).to("meta"))
+    assert not [args for name, args in seen.calls if name in ("mm", "addmm") and len(args[-2]) > 16]
+
+
+def test_each_weight_is_laid_out_once_in_a_call_and_not_saved_for_a_frozen_one():
+    pytest.importorskip("triton")
+    vae, copies, saved = least("wan").to("meta").requires_grad_(False), [], []
+    for frames in (7, 19):
+        with vaezoo.backend("triton"), Operations() as seen:
+            vae.decode(latents(vae, frames).to("meta"))
+        copies.append(sum(name == "clone" and args[0].shape[1:-1] == (3, 3, 3) for name, args in seen.calls))
+    assert copies[0] == copies[1] > 0
+    with vaezoo.backend("triton"), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), id):
+        vae.decode(latents(vae, 3).to("meta").requires_grad_())
+    assert saved
+    assert not [shape for shape in saved if shape[2:] == (3, 3, 3)]
+
+
+def test_a_model_made_under_inference_mode_is_prepacked():
+    from vaezoo._ops import packing
+
+    with torch.inference_mode():
+        vae = least("kl")
+        z = latents(vae)
+        expected = vae.decode(z)
+        close(vae.prepack().decode(z), expected)
+        with Operations() as seen:
+            vae.decode(z)
+        assert packing.packs(vae.decoder.conv_in)
+        assert not seen.count("avg_pool")  # The upsampler's merged weights are kept.
+        vae.decoder.conv_out.weight.mul_(2)
+        assert not torch.allclose(vae.decode(z), expected)
+
+
+def test_results_outlive_the_next_replay_of_a_cuda_graph(monkeypatch, no_grad):
+    def replaying(fn, *args, **kwargs):
+        """Writes each result over the last one of its shape, as a CUDA graph does."""
+        places = {}
+
+        def run(*inputs, **keywords):
+            y, cache = fn(*inputs, **keywords)
+            return places.setdefault(y.shape, torch.empty_like(y)).copy_(y), cache
+
+        return run
+
+    vae = least("kl")
+    z = latents(vae)
+    expected = vae.decode(z)
+    monkeypatch.setattr(torch, "compile", replaying)
+    with vaezoo.backend("torch"):
+        first = vae.compile(mode="reduce-overhead").decode(z)
+        vae.decode(-z)
+    close(first, expected)
+
+
+def test_statistics_are_copied_to_the_device_once():
+    vae = least("wan")
+    z = latents(vae).to("meta")
+    vae.normalize(z)
+    with Operations() as seen:
+        vae.denormalize(vae.normalize(z))
+    assert not seen.count("_to_copy") + seen.count("lift_fresh")

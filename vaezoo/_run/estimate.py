@@ -1,0 +1,258 @@
+"""The peak memory of a route. The forward pass is counted on a graph, and the backward pass on the meta device."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._bands.borders import Borders
+from .._bands.byte_counter import ByteCounter
+from .._bands.graph import LazyMap, rowwise
+from .._chunking import Chunk
+from .._kernels import counting
+from .._kernels.select import environment
+from .._kernels.tensors import autocast_dtype
+from .._ops import scope
+from .._ops.carry import Reusable
+from .._ops.ordinary import HOOKED
+from .._shapes import Shape
+from . import execute
+from .layers import layers_of
+from .model import Call
+from .ranks import borders_of
+from .request import Request, Route
+
+T = TypeVar("T")
+Shapes = dict[str, Shape]
+"""Those of a cache's entries."""
+MARGIN, SMALL_TENSORS = 1.03, 16 << 10
+"""For what a count leaves out: scales for each channel, index tables, and the odd bytes of each allocation."""
+
+
+def forward(call: Call, route: Route, limit: float = math.inf) -> int:
+    """The most bytes that the route holds without gradients. A count of bands raises `OverLimit` past `limit`."""
+    request = replace(_without_budget(call.request).of_samples(_samples(call.request, route)), gradients="none")
+    question = "forward", request, route.span, route.bands, route.keeps_weights, environment(request.device)
+
+    def count() -> int:
+        # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
+        counted = _stand_in(call, stock=True) if call.layers.survey.opaque else call
+        with torch.no_grad(), scope.entered(scope.Scope()):
+            return (_whole if route.bands is None else _banded)(
+                counted._replace(request=request, conditions={}), route, limit
+            )
+
+    return call.layers.survey.remembered(question, count)
+
+
+def _whole(call: Call, route: Route, limit: float) -> int:
+    request, chunks = call.request, call.request.chunks(route.span)
+    prepared = [0]
+
+    def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, int]:
+        counter, own = ByteCounter(request.device, request.selection.backend), not chunk.first
+        blank = torch.empty(0, device="meta")  # Marks a map that is the caller's, and is not counted.
+        old: Any = {
+            key: LazyMap(counter, shape, request.dtype, tensor=None if own else blank) for key, shape in shapes.items()
+        }
+        old = (
+            {key: Reusable(entry, request.returns_cache or not chunk.last) for key, entry in old.items()}
+            if own
+            else old
+        )
+        x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype, tensor=blank)
+        has_cache = request.cache is not None or len(chunks) > 1
+        y, new = call.step(rowwise(torch.clone, x, shape=x.shape), old if has_cache else None, chunk)
+        prepared.append(counter.prepared)
+        converted = 5 * math.prod(y.shape) if y and request.options.output_dtype else 0
+        peak = max(counter.peak, counter.live + converted) + _padding(request, chunk)
+        return {key: tuple(entry.shape) for key, entry in (new or {}).items()}, peak
+
+    peak = max(_over_chunks(request, chunks, dict(request.cache or ()), count))
+    return _with_margin(peak + max(prepared) * route.keeps_weights)
+
+
+def _banded(call: Call, route: Route, limit: float) -> int:
+    """On the rank that needs the most."""
+    request, own, bands = call.request, borders_of(call.request), route.bands
+    every = [Borders(own.latent_rows, None, rank, own.world) for rank in range(own.world)]
+    kinds = {(len(b.share(b.latent_rows)), b.rank == 0, b.rank == b.world - 1): b for b in every}
+    assert bands is not None
+
+    def count(borders: Borders, chunk: Chunk, shapes: Shapes) -> tuple[Shapes, int]:
+        x, *entries = (_blank(s, request) for s in (request.chunk_shape(chunk, request.shape[0]), *shapes.values()))
+        recording = execute.Recording(call, bands, chunk, x, dict(zip(shapes, entries)), not chunk.first, borders)
+        shapes, peak = recording.count((limit - SMALL_TENSORS) / MARGIN - _padding(request, chunk))
+        return shapes, peak + _padding(request, chunk)
+
+    def share_of(shape: Shape, borders: Borders) -> Shape:
+        return (
+            *shape[:-2],
+            shape[-2] * len(borders.share(own.latent_rows)) // len(own.share(own.latent_rows)),
+            shape[-1],
+        )
+
+    caches = {
+        borders: {key: share_of(shape, borders) for key, shape in request.cache or ()} for borders in kinds.values()
+    }
+    chunks = request.chunks(route.span)
+    return _with_margin(
+        max(max(_over_chunks(request, chunks, cache, functools.partial(count, b))) for b, cache in caches.items())
+    )
+
+
+class Backward(NamedTuple):
+    """In bytes."""
+
+    recorded: int
+    """What autograd keeps of all chunks."""
+    peak: int
+    """Of both passes, if autograd records all chunks."""
+    step: int
+    """Of going back through one chunk, with its cache and the gradients of both caches."""
+    cache: int
+    """Of the largest one."""
+
+
+def backward(call: Call, route: Route) -> Backward:
+    """Runs each kind of chunk forward and backward on the meta device, for an input that needs its gradient."""
+    request = _without_budget(call.request).of_samples(_samples(call.request, route))
+    request = replace(request, options=request.options._replace(group=None, output_device=None), gradients="needed")
+    question = "backward", request, route.span, route.bands, route.checkpoints_blocks, environment(request.device)
+    return call.layers.survey.remembered(question, lambda: _backward(call._replace(request=request), route))
+
+
+def _backward(real: Call, route: Route) -> Backward:
+    device, request = real.request.device, replace(real.request, device=torch.device("meta"))
+    chunks, slow = request.chunks(route.span), real.layers.survey.slow_layers
+
+    def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, tuple[int, int, int]]:
+        has_cache, alone = request.cache is not None or len(chunks) > 1, chunk._replace(start=0)
+        x = _blank(request.chunk_shape(chunk, request.shape[0]), request).requires_grad_()
+        one = call._replace(request=replace(request, given_shape=tuple(x.shape)))
+        with execute.running(one, route._replace(records=False)):
+            counter = ByteCounter(request.device, request.selection.backend)
+            maps = [LazyMap(counter, shape, request.dtype) for shape in (tuple(x.shape), *shapes.values())]
+            new = one._replace(conditions={}).step(maps[0], dict(zip(shapes, maps[1:])) if has_cache else None, chunk)[
+                1
+            ]
+        following, recorded = {key: tuple(entry.shape) for key, entry in (new or {}).items()}, []
+        with counting.counted(device) as live:
+            cache = {key: _blank(shape, request) for key, shape in shapes.items()} if has_cache else None
+            before = live.live
+            grads = {
+                key: _blank(shape, request)
+                for key, shape in following.items()
+                if request.returns_cache or not chunk.last
+            }
+            seeded = live.live
+
+            def output_grad(y: Tensor) -> Tensor:
+                recorded.append(live.live - seeded)
+                return torch.empty_like(y)
+
+            execute.differentiate(one, route, alone, x, cache, grads, output_grad, [x, *weights])
+        size = sum(map(math.prod, following.values())) * request.dtype.itemsize
+        return following, (max(recorded, default=live.peak - seeded), live.peak + x.nbytes, max(before, size))
+
+    with torch.inference_mode(False):
+        call = _stand_in(real, stock=any(why != HOOKED for why in slow.values()))
+        weights = [tensor for tensor in call.layers.tensors if tensor.requires_grad]
+        counts = _over_chunks(request, chunks, dict(request.cache or ()), count)
+    # Autocast keeps a copy of each weight for each chunk. A hook's own graph is not freed before its chunk is done.
+    copies = sum(t.nbytes for t in call.layers.tensors) * 2 * (autocast_dtype(device) is not None)
+    recorded = peak = step = 0
+    for kept, most, _ in counts:
+        most += copies + kept * bool(slow)
+        recorded, peak, step = recorded + kept + copies, max(peak, recorded + most), max(step, most)
+    # Autograd joins the chunks' outputs, and gives each chunk's input a gradient of the whole input's size.
+    ends = (math.prod(request.output_shape(request.output_frames)) + math.prod(request.shape)) * request.dtype.itemsize
+    peak += (ends + sum(t.nbytes for t in weights)) * (len(chunks) > 1)
+    return Backward(_with_margin(recorded), _with_margin(peak), _with_margin(step), max(size for _, _, size in counts))
+
+
+def _over_chunks(
+    request: Request, chunks: Sequence[Chunk], shapes: Shapes, count: Callable[[Chunk, Shapes], tuple[Shapes, T]]
+) -> list[T]:
+    """A count for each chunk. `count(chunk, cache)` gives the next cache and the count of one."""
+    regular, settling = sum(chunk.frames > 0 for chunk in chunks), request.timing.settling(request.direction)
+    settled = next((i for i, chunk in enumerate(chunks) if chunk.start > settling), regular)
+    # Once the cache has settled, each chunk costs what the one before it did, plus the same growth of the cache.
+    skipped = range(settled + 1, regular - 2 if request.timing.grows else regular - 1)
+    counts, before = list[T](), shapes
+    for i, chunk in enumerate(chunks):
+        if i not in skipped:
+            before, (shapes, found) = shapes, count(chunk, shapes)
+            counts.append(found)
+        elif i == skipped.start and request.timing.grows:
+            growth = {key: (shape[2] - before[key][2]) * len(skipped) for key, shape in shapes.items()}
+            shapes = {key: (*shape[:2], shape[2] + growth[key], *shape[3:]) for key, shape in shapes.items()}
+    if skipped:  # With a cache that grows, the chunk after the skipped ones bounds them.
+        counts[skipped.start : skipped.start] = [counts[skipped.start - (not request.timing.grows)]] * len(skipped)
+    return counts
+
+
+def _stand_in(call: Call, stock: bool) -> Call:
+    """The call on the meta device, without hooks. With `stock`, on the model that its config describes."""
+    request, model = call.request, call.model
+    if stock:
+        with torch.device("meta"):
+            model = request.arch.build().to(request.dtype).train(model.training)
+        model.requires_grad_(any(tensor.requires_grad for tensor in call.layers.tensors))
+    else:
+        model = _on_meta(model, request.dtype if autocast_dtype(request.device) else None)
+    conditions = {
+        name: _blank(value.shape, request).to(value.dtype)[: request.shape[0]]
+        for name, value in call.conditions.items()
+    }
+    if not conditions and request.direction == "decode":
+        conditions = model._conditions("decode", _blank(request.shape, request), {})
+    roots = {name: getattr(model, name) for name in call.layers.roots if getattr(model, name, None) is not None}
+    return Call(
+        model, request, conditions, layers_of(roots)._replace(survey=replace(call.layers.survey, slow_layers={}))
+    )
+
+
+def _on_meta(module: Any, dtype: torch.dtype | None) -> Any:
+    def blank(tensor: Tensor) -> Tensor:
+        wanted = dtype if tensor.is_floating_point() else None
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=wanted or tensor.dtype, device="meta")
+
+    twin = object.__new__(type(module))
+    own = {
+        name: value for name, value in vars(module).items() if name not in ("forward", "_hf_hook", "_diffusers_hook")
+    }
+    vars(twin).update(own | {name: copy.copy(value) for name, value in vars(nn.Module()).items() if "hook" in name})
+    twin._parameters = {
+        name: p if p is None else nn.Parameter(blank(p), p.requires_grad) for name, p in module._parameters.items()
+    }
+    twin._buffers = {name: value if value is None else blank(value) for name, value in module._buffers.items()}
+    twin._modules = {
+        name: child if child is None else _on_meta(child, dtype) for name, child in module._modules.items()
+    }
+    return twin
+
+
+def _blank(shape: Sequence[int], request: Request) -> Tensor:
+    return torch.empty(shape, dtype=request.dtype, device="meta")
+
+
+def _samples(request: Request, route: Route) -> int:
+    return min(route.samples or request.shape[0], request.shape[0])
+
+
+def _without_budget(request: Request) -> Request:
+    return replace(request, options=request.options._replace(max_memory=None), most_held=math.inf, streams=False)
+
+
+def _padding(request: Request, chunk: Chunk) -> int:
+    return 2 * math.prod(request.chunk_shape(chunk, request.shape[0])) * request.dtype.itemsize * request.pads(chunk)
+
+
+def _with_margin(size: int) -> int:
+    return int(size * MARGIN) + SMALL_TENSORS
