@@ -20,6 +20,8 @@ def cases(kinds):
     for kind in kinds:
         for case in ("same", "images", "lengths", "frozen encoder", "latents")[: 5 if kind in ("kl", "wan") else 3]:
             vae = least(kind).to(DEVICE).train()
+            if kind == "hunyuan":  # In float32, its norms over whole clips leave some biases little but rounding.
+                vae.double()
             if kind == "ltx":  # FSDP cannot shard a scalar, so the manual says to freeze it and leave it out.
                 vae.decoder.timestep_scale_multiplier.requires_grad_(False)
             if (case in ("images", "lengths") and not vae.causal) or (case == "same" and vae.causal and kind != "wan"):

@@ -57,7 +57,7 @@ _HOMES = {
     "progress": "_progress",
     "save": "_saving",
 }
-_SUBPACKAGES = ("data", "diffusers", "training")
+_SUBPACKAGES = ("comfyui", "data", "diffusers", "training")
 
 
 def __getattr__(name: str) -> object:

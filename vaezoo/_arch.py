@@ -36,6 +36,8 @@ class Arch:
     """True if the network works on (B, C, T, H, W), even if it takes only one frame."""
     usual_window: ClassVar[tuple[int, int] | None] = None
     """For a model that no cache can stream: the windows in time that diffusers cuts a long clip into."""
+    authors_window: ClassVar[tuple[int, int] | None] = None
+    """Those of its authors' sampler."""
     clamps: ClassVar[bool] = False
     statistics_keys: ClassVar[tuple[str, ...]] = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
     """The config keys that say how latents are normalised."""

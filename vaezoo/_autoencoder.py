@@ -12,7 +12,7 @@ from ._chunking import Direction
 from ._errors import BudgetError, ShapeError, UsageError
 from ._kernels.compiling import CompiledSteps
 from ._kernels.tensors import is_traced
-from ._latents import Posterior, Statistics, posterior_of
+from ._latents import Posterior, Statistics, posterior_of, unpacked
 from ._ops import Block, packing
 from ._run import explain, scan, stream, windows
 from ._run.execute import Mode
@@ -273,11 +273,26 @@ class Autoencoder(Network):
         self._latents(z)
         return self._known_statistics(conditioning).normalize(z)
 
-    def denormalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
-        """The inverse of `normalize`: what the diffusion model gives, to raw latents."""
+    def denormalize(self, z: Tensor, *, conditioning: bool = False, size: Sequence[int] | None = None) -> Tensor:
+        """The inverse of `normalize`: what the diffusion model gives, to raw latents.
+
+        Args:
+            z: Normalised latents. With `size`, they may be (B, tokens, C), as LTX's and FLUX's pipelines give.
+            conditioning: As for `normalize`.
+            size: That of the pixels which packed latents stand for: (H, W) or (T, H, W).
+        """
         _shapes.check_tensor(z, "latents")
         statistics = self._known_statistics(conditioning)
-        channels = self.latent_channels * statistics.patch[0] * statistics.patch[1]
+        rows, columns = statistics.patch
+        channels = self.latent_channels * rows * columns
+        if z.ndim == 3 and (size is not None or z.shape[2] in (channels, 4 * channels)):
+            if size is None:
+                raise ShapeError(
+                    f"Latents of the shape {tuple(z.shape)} are packed into tokens. Pass the pixels' size, as "
+                    f"size=({'frames, ' * self.causal}height, width)."
+                )
+            *frames, height, width = self.latent_shape((1, self.pixel_channels, *size))[2:]
+            z = unpacked(z, channels, (*frames, height // rows, width // columns))
         _shapes.check_axes(self.arch, tuple(z.shape), channels, "normalised latents")
         return statistics.denormalize(z)
 

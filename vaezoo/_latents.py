@@ -1,6 +1,7 @@
 """The posterior, and the statistics that take latents to and from what a diffusion model sees."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,6 +66,24 @@ def posterior_of(moments: Tensor, variational: bool) -> Posterior:
     mean, logvar = moments.chunk(2, dim=1)
     in_place = not (moments.requires_grad or torch.compiler.is_compiling())
     return Posterior(mean, logvar.clamp_(*LOGVAR_RANGE) if in_place else logvar.clamp(*LOGVAR_RANGE))
+
+
+def unpacked(tokens: Tensor, channels: int, grid: Sequence[int]) -> Tensor:
+    """(B, tokens, values) as (B, channels, *grid). A token holds one position, or a square of them."""
+    side = math.isqrt(tokens.shape[2] // channels)
+    *frames, height, width = grid
+    if (
+        tokens.shape[2] != channels * side**2
+        or tokens.shape[1] * side**2 != math.prod(grid)
+        or height % side
+        or width % side
+    ):
+        raise ShapeError(
+            f"Packed latents of the shape {tuple(tokens.shape)} do not fit that size, whose latents are "
+            f"{(channels, *grid)}."
+        )
+    z = rearrange(tokens, "b (t h w) (c i j) -> b c t (h i) (w j)", h=height // side, w=width // side, i=side, j=side)
+    return z if frames else z.squeeze(2)
 
 
 def require_generators(generator: object) -> None:

@@ -37,7 +37,8 @@ def patch(vae, draw):
 def adapter(vae, draw):
     import peft
 
-    model = peft.get_peft_model(vae, peft.LoraConfig(r=2, target_modules=["conv1"], init_lora_weights=False))
+    targets = ["conv1.conv" if vae.arch.family == "ltx" else "conv1"]
+    model = peft.get_peft_model(vae, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
     return model.merge_and_unload
 
 

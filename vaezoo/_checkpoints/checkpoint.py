@@ -75,6 +75,10 @@ class Checkpoint:
         self.model.load_state_dict(state, assign=True)
         return self.model.eval()
 
+    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors`, which are like the container's, by our names. They are not copied where a view does."""
+        return mapping.to_ours({own: tensors[name] for name, own in self._names.items()}, self._layout)
+
     def _published_with_this_encoder(self, arch: Arch) -> Record | None:
         """Fine-tunes mostly keep the encoder, so a few of its values tell whose latents these are."""
         for record in RECORDS.values():

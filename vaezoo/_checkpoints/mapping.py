@@ -1,12 +1,13 @@
 """One engine that reads a layout in both directions."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
-from .._families.names import Layout, pattern
+from .._families.names import Layout, Pair, pattern
 
 Weights = dict[str, Tensor]
 
@@ -15,8 +16,9 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
     """Names that match no pair stay as they are, so a file may mix layouts."""
     for pairs in layout:
         renamed: list[tuple[str, Tensor]] = []
+        first_match = _matcher(tuple(pairs))
         for name, tensor in weights.items():
-            pair = next((p for p in pairs if pattern(p.theirs).match(name)), None)
+            pair = first_match(name)
             if pair is None:
                 renamed.append((name, tensor))
             elif len(pair.parts) == 1:
@@ -29,6 +31,12 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
                 )
         weights = unique(renamed)
     return dict(weights)
+
+
+@functools.lru_cache(16)
+def _matcher(pairs: tuple[Pair, ...]) -> Callable[[str], Pair | None]:
+    """It remembers its answers, since the ComfyUI node renames a model's weights in every call."""
+    return functools.lru_cache(4096)(lambda name: next((p for p in pairs if pattern(p.theirs).match(name)), None))
 
 
 def to_theirs(weights: Mapping[str, Tensor], layout: Layout) -> Weights:

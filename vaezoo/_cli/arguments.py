@@ -33,6 +33,7 @@ def parser() -> argparse.ArgumentParser:
             _finetune,
             "train a model on a folder of pictures and clips; the same command resumes",
         ),
+        ("comfyui", "comfyui", _comfyui, "add the vaezoo node to a ComfyUI installation"),
     ):
         sub = commands.add_parser(
             name, help=summary, description=summary[0].upper() + summary[1:] + ".", allow_abbrev=False
@@ -42,6 +43,10 @@ def parser() -> argparse.ArgumentParser:
         if name not in ("list", "check"):
             _outputs(sub)
     return top
+
+
+def _comfyui(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("path", type=Path, metavar="PATH", help="ComfyUI's folder, which holds custom_nodes")
 
 
 def _check(sub: argparse.ArgumentParser) -> None:

@@ -17,8 +17,9 @@ from .._registry import DATA
 from ..data import _images, _sources
 from ..data._media import VIDEOS, failing_alone
 from ..data._options import Options
-from ..data._pixels import is_clip, videos
+from ..data._pixels import is_clip
 from ..data._roundtrip import RoundTrip
+from ..data._writing import video_writer
 from ..training._scores import Quality
 from .report import printable, table
 from .running import READING_OPTIONS, open_model, picked, print_failure
@@ -74,10 +75,10 @@ def _jobs(source: Path, output: Path | None, exclude: list[str] | None) -> list[
         jobs = [(source.name, source, default if output is None else output / default if output.is_dir() else output)]
     for _, path, target in jobs:
         if path.suffix.lower() in VIDEOS:
-            videos()
+            video_writer()
         if target is not None:
             is_video = path.suffix.lower() in VIDEOS or (target.suffix.lower() in VIDEOS and _ending(path) == ".mp4")
-            (videos() if is_video else _images).check_name(target)
+            (video_writer() if is_video else _images).check_name(target)
     return jobs
 
 
@@ -91,7 +92,7 @@ def _measure(trip: RoundTrip, output: Path | None, side_by_side: bool, stamp: st
     quality, held = Quality(), list[torch.Tensor]()
     rate = trip.clip.rate() if trip.clip and output else 25
     streams = output is not None and output.suffix.lower() in VIDEOS
-    with videos().writing(output, rate, stamp) if streams else contextlib.nullcontext(held.append) as append:
+    with video_writer().writing(output, rate, stamp) if streams else contextlib.nullcontext(held.append) as append:
         for x, y in trip:
             quality.add(x, y)
             if output:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._arch import Arch
 from .._errors import UsageError
 from . import FOLDERS
+from .in_comfyui import InComfyUI
 from .names import Layout
 from .shapes import Config, Shapes
 
@@ -36,6 +37,8 @@ class Family:
 
     It raises if ComfyUI would take the weights for another model's.
     """
+    in_comfyui: Callable[[Any], InComfyUI] = InComfyUI
+    """Is given ComfyUI's model, for the node."""
     reading: Callable[[Names], Layout] | None = None
     """Every renaming that a file may need, if that is more than the first of `layouts`."""
     outside_halves: tuple[str, ...] = ("quant_conv", "post_quant_conv")

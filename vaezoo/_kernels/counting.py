@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 _device = contextvars.ContextVar[torch.device | None]("vaezoo.counted_device", default=None)
+_results, _MOST_RESULTS = dict[Any, tuple[bool, list[Any]]](), 20_000
+"""By operator and arguments: whether it gives a tuple, and each result's layout, or () for its first argument."""
 _THREAD_SCRATCH = 96 << 10
 """An allowance in bytes for each of a CPU's threads."""
 
@@ -41,7 +43,7 @@ class LiveBytes(TorchDispatchMode):
         self._real, self._known = real, set[int]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        result, name = _on_meta(func, args, kwargs or {}), func.overloadpacket.__name__
         if func.is_view or name.endswith("_"):
             return result
         results = [t for t in (result if isinstance(result, tuple | list) else [result]) if isinstance(t, Tensor)]
@@ -63,6 +65,40 @@ class LiveBytes(TorchDispatchMode):
         self.live -= size
 
 
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`func(*args, **kwargs)`. torch works out most shapes in slow Python, so those of each call are remembered."""
+    if func.is_view or not (args and isinstance(args[0], Tensor) and args[0].is_meta) or func.namespace != "aten":
+        return func(*args, **kwargs)
+    key = func, _described((*args, *kwargs.items()))
+    if (known := _results.get(key)) is not None:
+        made = [None if one is None else args[0] if one == () else _blank(*one) for one in known[1]]
+        return tuple(made) if known[0] else made[0]
+    result = func(*args, **kwargs)
+    several = isinstance(result, tuple)
+    if func._schema.is_mutable:
+        if result is args[0] and torch.Tag.inplace_view not in func.tags:
+            _results[key] = False, [()]
+    elif all(t is None or _is_new(t, args[0]) for t in (result if several else [result])):
+        _results[key] = several, [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])]
+    if len(_results) > _MOST_RESULTS:
+        _results.clear()
+    return result
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    return tuple(map(_described, value)) if isinstance(value, tuple | list) else (type(value), value)
+
+
+def _is_new(result: Any, given: Tensor) -> bool:
+    return isinstance(result, Tensor) and result.is_meta and result.untyped_storage() is not given.untyped_storage()
+
+
+def _blank(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
 def _convolution_workspace(
     real: torch.device, x: Tensor, weight: Tensor, y: Tensor, rest: Any, backward: bool
 ) -> float:
@@ -75,7 +111,9 @@ def _convolution_workspace(
         return x.nbytes + y.nbytes + weight.nbytes + pixels * math.prod(weight.shape[1:]) * x.itemsize
     # oneDNN copies each operand into blocks of 16 channels, and sums the weights' gradient in each thread, in float32.
     maps = sum(4 * t.numel() // t.shape[1] * (-(-t.shape[1] // 16) * 16) for t in (x, y))
-    weights = 4 * math.prod(-(-n // 16) * 16 for n in weight.shape[:2]) * math.prod(weight.shape[2:])
+    groups = rest[6]
+    blocks = groups * math.prod(-(-n // 16) * 16 for n in (len(weight) // groups, weight.shape[1]))
+    weights = 4 * (blocks if weight.shape[1] > 1 else 16 * len(weight)) * math.prod(weight.shape[2:])
     threads = torch.get_num_threads()
     return maps + weights * (1 + threads * backward) + threads * (_THREAD_SCRATCH + 2 * x.nbytes * rest[4])
 

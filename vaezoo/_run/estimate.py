@@ -32,6 +32,8 @@ Shapes = dict[str, Shape]
 """Those of a cache's entries."""
 MARGIN, SMALL_TENSORS = 1.03, 16 << 10
 """For what a count leaves out: scales for each channel, index tables, and the odd bytes of each allocation."""
+BACKWARD_MARGIN = 1.02
+"""That count sees every tensor, and leaves out only the odd bytes."""
 
 
 def forward(call: Call, route: Route, limit: float = math.inf) -> int:
@@ -173,7 +175,8 @@ def _backward(real: Call, route: Route) -> Backward:
     # Autograd joins the chunks' outputs, and gives each chunk's input a gradient of the whole input's size.
     ends = (math.prod(request.output_shape(request.output_frames)) + math.prod(request.shape)) * request.dtype.itemsize
     peak += (ends + sum(t.nbytes for t in weights)) * (len(chunks) > 1)
-    return Backward(_with_margin(recorded), _with_margin(peak), _with_margin(step), max(size for _, _, size in counts))
+    recorded, peak, step = (_with_margin(size, BACKWARD_MARGIN) for size in (recorded, peak, step))
+    return Backward(recorded, peak, step, max(size for _, _, size in counts))
 
 
 def _over_chunks(
@@ -254,5 +257,5 @@ def _padding(request: Request, chunk: Chunk) -> int:
     return 2 * math.prod(request.chunk_shape(chunk, request.shape[0])) * request.dtype.itemsize * request.pads(chunk)
 
 
-def _with_margin(size: int) -> int:
-    return int(size * MARGIN) + SMALL_TENSORS
+def _with_margin(size: int, margin: float = MARGIN) -> int:
+    return int(size * margin) + SMALL_TENSORS

@@ -7,9 +7,10 @@ from .._errors import naming_missing_extras as _naming_missing_extras
 
 if _TYPE_CHECKING:
     from ._encoding import encode
-    from ._pixels import read, write
+    from ._pixels import read
     from ._report import Report
     from ._shards import pack, unpack
+    from ._writing import write
 
 __all__ = ["Report", "encode", "pack", "read", "unpack", "write"]
 
@@ -20,7 +21,7 @@ _HOMES = {
     "pack": "_shards",
     "read": "_pixels",
     "unpack": "_shards",
-    "write": "_pixels",
+    "write": "_writing",
 }
 
 

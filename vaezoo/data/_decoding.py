@@ -8,7 +8,7 @@ from . import _images
 from ._codec import Codec
 from ._folders import latent_files_below
 from ._latent_files import LatentFile
-from ._pixels import videos
+from ._writing import video_writer
 
 
 def outputs_of(source: Path, output: Path) -> dict[Path, Path]:
@@ -41,7 +41,7 @@ def decode_file(codec: Codec, path: Path, output: Path, any_model: bool, stamp: 
         _images.check_name(output)
         _images.write(output, codec.decode(z)[0, :, :height, :width], stamp=stamp)
         return
-    with videos().writing(output, header.fps or 25, stamp) as append:
+    with video_writer().writing(output, header.fps or 25, stamp) as append:
         for y in codec.decode_clip(codec.latent_chunks(z), header.settings.get("window") if codec.window else None):
             append(y[0, :, : max(left, 0), :height, :width])
             left -= y.shape[2]

@@ -165,6 +165,13 @@ def check_name(path: Path) -> None:
 
 def write(path: Path, x: Tensor, fps: float = 25, stamp: str = "") -> None:
     """A picture, or a clip as an animation. `stamp` goes into its metadata."""
+    content = encoded(path, x, fps, stamp)
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+def encoded(path: Path, x: Tensor, fps: float, stamp: str = "") -> bytes:
+    """The content of the file that `write` makes."""
     check_name(path)
     kind = Image.registered_extensions()[path.suffix.lower()]
     if x.ndim == 4 and kind not in _ANIMATED:
@@ -175,10 +182,8 @@ def write(path: Path, x: Tensor, fps: float = 25, stamp: str = "") -> None:
     )
     animation = {"save_all": True, "append_images": rest, "loop": 0} if rest else {}
     animation |= {"duration": _delays(path, kind, 1 + len(rest), fps)} if rest else {}
-    with replacing(path) as temporary, open(temporary, "w+b") as file:
-        first.save(file, kind, quality=95, **animation, **_metadata(kind, stamp) if stamp else {})
-        if kind == "BMP":  # It has no metadata, and its readers stop after the last pixel.
-            file.write(stamp.encode())
+    first.save(file := io.BytesIO(), kind, quality=95, **animation, **_metadata(kind, stamp) if stamp else {})
+    return file.getvalue() + stamp.encode() * (kind == "BMP")  # BMP has no metadata, and ends at its last pixel.
 
 
 def _delays(path: Path, kind: str, frames: int, fps: float) -> list[int]:

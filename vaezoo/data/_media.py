@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._errors import MediaError, VaezooError, WriteError
+from .._kernels import tensors
 
 IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".apng", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"}
 PLUG_INS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
@@ -89,11 +90,29 @@ def with_channels(x: Tensor, channels: int) -> Tensor:
 
 
 def as_rgb(x: Tensor) -> Tensor:
-    """Pixels of 1, 3 or 4 channels along the first axis, with three."""
-    return with_channels((x + 1) / 2, 3) if len(x) == 4 else x.expand(3, *x.shape[1:])
+    """Pixels or bytes of 1, 3 or 4 channels along the first axis, with three."""
+    if len(x) != 4:
+        return x.expand(3, *x.shape[1:])
+    return with_channels(x / 255 if x.dtype == torch.uint8 else (x + 1) / 2, 3)
 
 
 def to_bytes(x: Tensor) -> Tensor:
-    if not x.isfinite().all():
-        raise MediaError("the result is not finite")
-    return ((x.detach().float().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8).cpu()
+    """Pixels as 0 to 255, on the CPU. Bytes stay as they are."""
+    return bytes_on_their_way(x)()
+
+
+def bytes_on_their_way(x: Tensor) -> Callable[[], Tensor]:
+    """Starts `to_bytes` without waiting for a GPU. The function that it returns waits, in any thread."""
+    is_finite, values = x.detach().isfinite().all(), x if x.dtype == torch.uint8 else tensors.to_bytes(x)
+    # A copy even on the CPU, since the caller may write the next piece into the same memory.
+    is_finite, values = (t.to("cpu", non_blocking=x.is_cuda, copy=True) for t in (is_finite, values))
+    copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def arrive() -> Tensor:
+        if copied is not None:
+            copied.synchronize()
+        if not is_finite:
+            raise MediaError("the result is not finite")
+        return values
+
+    return arrive

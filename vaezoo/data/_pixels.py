@@ -1,4 +1,4 @@
-"""`read` and `write`, for any picture or clip."""
+"""`read`, for any picture or clip."""
 
 import itertools
 import os
@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import MediaError, NotFoundError, ShapeError, UsageError, naming_missing_extras
-from .._shapes import check_tensor
+from .._errors import MediaError, NotFoundError, naming_missing_extras
 from . import _images
 from ._media import VIDEOS, Frame, resampled, with_channels
 from ._options import MAX_PIXELS, require_count, require_rate
@@ -47,30 +46,6 @@ def read(
         return torch.stack([with_channels(x, channels) for x in Clip(path, max_pixels, fps).values(frames)], 1)
     except MediaError as error:
         raise MediaError(f"{path}: {error}.") from error.__cause__
-
-
-def write(path: str | os.PathLike[str], pixels: Tensor, *, fps: float = 25) -> None:
-    """The inverse of `read`. The name's ending chooses the format, and the file appears only when it is whole.
-
-    Args:
-        path: For a clip, an MP4, MOV, MKV or WebM file, or an animated GIF, WebP or PNG.
-        pixels: (C, H, W) or (C, T, H, W), in [-1, 1].
-        fps: A clip's frame rate.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"write takes the path first and then the pixels, but got a {type(path).__name__} first.")
-    check_tensor(pixels, "pixels")
-    require_rate(fps)
-    if pixels.ndim not in (3, 4) or len(pixels) not in (1, 3, 4) or not pixels.numel():
-        raise ShapeError(
-            f"write takes (C, H, W) or (C, T, H, W) with 1, 3 or 4 channels, and no batch, not {tuple(pixels.shape)}."
-        )
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in VIDEOS:
-        return _images.write(path, pixels, fps)
-    with videos().writing(path, fps) as append:
-        for chunk in (pixels if pixels.ndim == 4 else pixels[:, None]).split(8, 1):
-            append(chunk)
 
 
 def videos() -> Any:

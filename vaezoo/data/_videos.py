@@ -1,4 +1,4 @@
-"""Video files, through PyAV, a frame at a time: upright, and in RGB whatever their matrix, range and pixel shape."""
+"""Reads videos through PyAV, a frame at a time: upright, and in RGB whatever their matrix, range and pixel shape."""
 
 import contextlib
 import functools
@@ -7,21 +7,18 @@ import os
 import re
 import struct
 import threading
-from collections.abc import Callable, Iterator
-from fractions import Fraction
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import av
 import torch
-from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from torch import Tensor
 
-from .._atomic import replacing
-from .._errors import MediaError, UsageError, WriteError
-from ._media import Frame, as_rgb, check_size, to_bytes
+from .._errors import MediaError
+from ._media import Frame, check_size
 
-_FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
 _READABLE = "mov,mp4,matroska,webm,avi,mpeg,mpegts,mpegvideo"
 """Not FFmpeg's playlist formats, by which a file could make it open others."""
 _BT709, _UNSPECIFIED, _BT2020, _PQ, _HLG = 1, 2, 9, 16, 18
@@ -164,43 +161,3 @@ def _values(frame: Any, size: tuple[int, int]) -> Tensor:
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # The pixel (x, y) is shown at (ax + cy, bx + dy).
     x, across, down = (x, a, d) if abs(a) >= abs(b) else (x.transpose(1, 2), c, b)
     return x.flip([axis for axis, direction in ((1, down), (2, across)) if direction < 0])
-
-
-def check_name(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise UsageError(f"{path}: a video's name must end in one of {', '.join(_FORMATS)}.")
-
-
-@contextlib.contextmanager
-def writing(path: Path, fps: float, stamp: str = "") -> Iterator[Callable[[Tensor], None]]:
-    """Yield a function that appends frames, (C, T, H, W). The file appears when all are written."""
-    check_name(path)
-    kind = _FORMATS[path.suffix.lower()]
-    try:
-        with replacing(path) as temporary, open(temporary, "wb") as file, av.open(file, "w", format=kind) as container:
-            container.metadata.update({"comment": stamp} if stamp else {})
-
-            def append(clip: Tensor) -> None:
-                if not container.streams:
-                    _add_stream(container, path, fps, *clip.shape[-2:])
-                for pixels in to_bytes(as_rgb(clip)).permute(1, 2, 3, 0).contiguous():
-                    frame = av.VideoFrame.from_ndarray(pixels.numpy(), "rgb24").reformat(
-                        format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
-                    )
-                    container.mux(container.streams.video[0].encode(frame))
-
-            yield append
-            container.mux(container.streams.video[0].encode())
-    except av.FFmpegError as error:
-        raise WriteError(f"{path}: cannot be written: {error.strerror}.") from error
-
-
-def _add_stream(container: Any, path: Path, fps: float, height: int, width: int) -> None:
-    """Browsers play only 4:2:0. In that, H.264 needs even sides, and VP9 takes any."""
-    is_odd = height % 2 or width % 2
-    if is_odd and container.format.name == "mov":
-        raise UsageError(f"{path}: a MOV file needs even sides, not {height}x{width}. Name it .mp4, .mkv or .webm.")
-    codec = "libvpx-vp9" if is_odd or container.format.name == "webm" else "libx264"
-    stream = container.add_stream(codec, Fraction(fps).limit_denominator(1001), {"crf": "14"})
-    stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
-    stream.codec_context.colorspace, stream.codec_context.color_range = _BT709, ColorRange.MPEG

@@ -65,6 +65,7 @@ class HunyuanArch(Arch):
     config_class = "AutoencoderKLHunyuanVideo"
     takes_clips = has_frame_axis = True
     usual_window = (16, 12)
+    authors_window = (64, 48)
     unknown_statistics: ClassVar[dict[str, Any]] = {"scaling_factor": None}
 
     in_channels: int = 3

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._arch import Arch
 from .. import ldm
 from ..family import Family, Names
+from ..in_comfyui import InComfyUI, Normalised
 from ..names import Layout, Pair, mentions
 from ..shapes import STAGES, Config, Shapes
 from .model import DOWN_BLOCKS, UP_BLOCKS, Flux2Arch, KLArch
@@ -62,6 +63,11 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     return config | {"_class_name": base.get("_class_name", "AutoencoderKL")}
 
 
+def _in_comfyui(stock: object) -> InComfyUI:
+    is_flux2 = getattr(stock, "bn", None) is not None
+    return Normalised(stock) if is_flux2 else InComfyUI(stock)
+
+
 FAMILY = Family(
     name="kl",
     archs=(KLArch, Flux2Arch),
@@ -69,6 +75,7 @@ FAMILY = Family(
     layouts={"ldm": _ldm, "bfl": _bfl},
     layout_of=_layout_of,
     infer=_infer,
+    in_comfyui=_in_comfyui,
     comfyui=lambda arch: "bfl" if isinstance(arch, Flux2Arch) else "ldm",
     reading=lambda names: [*_bfl(names, None), OLD_ATTENTION],
     outside_halves=("quant_conv", "post_quant_conv", "bn"),

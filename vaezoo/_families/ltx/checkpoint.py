@@ -1,14 +1,17 @@
 """Its layouts, its recogniser, and its sizes from shapes."""
 
 import itertools
+import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._arch import Arch
 from ..._errors import CheckpointError
 from ..family import Family, Names
+from ..in_comfyui import Normalised
 from ..names import Layout, Pair, count, mentions, numbers
 from ..shapes import STAGES, Config, Shapes
 from . import description
@@ -131,6 +134,26 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     return config | {"in_channels": inputs // patch**2, "out_channels": outputs // patch**2}
 
 
+class _InComfyUI(Normalised):
+    attributes = (
+        *("per_channel_statistics.normalize", "per_channel_statistics.un_normalize"),
+        *("config", "timestep_conditioning", "decode_noise_scale", "decode_timestep"),
+    )
+
+    def config(self) -> Config:
+        found = description.read({"config": json.dumps({"vae": self.stock.config})}, ()) or {}
+        for half in STAGES:  # Where the description names no border, ComfyUI has a default of its own.
+            layers = (m for m in getattr(self.stock, half).modules() if hasattr(m, "padding_mode"))
+            found[f"{half}_spatial_padding_mode"] = next(layers).padding_mode
+        return found | {"scaling_factor": 1.0}
+
+    def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        if not served.timestep_conditioning:
+            return z, {}
+        share = served.decode_noise_scale
+        return torch.randn_like(z) * share + (1 - share) * z, {"timestep": served.decode_timestep}
+
+
 FAMILY = Family(
     name="ltx",
     archs=(LTXArch, LTX2Arch),
@@ -138,6 +161,7 @@ FAMILY = Family(
     layouts={"ltx": _ltx},
     layout_of=lambda names: "ltx" if _is_flat(names) else "diffusers",
     infer=_infer,
+    in_comfyui=_InComfyUI,
     comfyui=lambda arch: "ltx",
     outside_halves=("latents_mean", "latents_std", "per_channel_statistics"),
     unread=tuple(f"per_channel_statistics.{name}" for name in _UNREAD),

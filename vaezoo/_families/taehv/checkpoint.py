@@ -3,12 +3,14 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._errors import CheckpointError
 from ..family import Family, Names
+from ..in_comfyui import InComfyUI
 from ..shapes import Config, Shapes
 from .model import DECODER_WIDTHS, ENCODER_WIDTH, TAEHVArch
 
@@ -56,6 +58,19 @@ def _refuse_float16(weights: Mapping[str, Tensor], candidates: Names) -> dict[st
     return {}
 
 
+class _InComfyUI(InComfyUI):
+    """ComfyUI's model has functions that take latents to and from those of the network."""
+
+    def to_ours(self, vae: Any, z: Tensor) -> Tensor:
+        return self.stock.process_in(z)
+
+    def to_theirs(self, vae: Any, z: Tensor) -> Tensor:
+        return self.stock.process_out(z)
+
+    def frames(self, vae: Any, count: int) -> int:
+        return count
+
+
 FAMILY = Family(
     name="taehv",
     archs=(TAEHVArch,),
@@ -63,6 +78,7 @@ FAMILY = Family(
     layouts={"taehv": lambda names, arch: []},  # Our names are the author's.
     layout_of=lambda names: "taehv",
     infer=_infer,
+    in_comfyui=_InComfyUI,
     comfyui=lambda arch: "taehv",
     comfyui_extras=_refuse_float16,
     outside_halves=(),

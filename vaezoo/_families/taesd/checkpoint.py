@@ -3,13 +3,16 @@
 import itertools
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from ..._arch import Arch
 from ..._errors import CheckpointError
 from ..family import Family, Names, arch_of
+from ..in_comfyui import InComfyUI
 from ..kl.records import RECORDS as KL_RECORDS
 from ..names import Layout, Pair, count, mentions, numbers
 from ..shapes import STAGES, Config, Shapes
@@ -90,6 +93,18 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     return config
 
 
+class _InComfyUI(InComfyUI):
+    """ComfyUI's latents are those of the large model: raw ones, or for FLUX.2 normalised and packed."""
+
+    def to_ours(self, vae: Any, z: Tensor) -> Tensor:
+        z = z if z.shape[1] == vae.latent_channels else pixel_shuffle(z, 2)
+        return (z - self.stock.vae_shift.to(z)) * self.stock.vae_scale.to(z)
+
+    def to_theirs(self, vae: Any, z: Tensor) -> Tensor:
+        z = z / self.stock.vae_scale.to(z) + self.stock.vae_shift.to(z)
+        return pixel_unshuffle(z, 2) if getattr(vae.arch, "arch_variant", None) == "flux_2" else z
+
+
 FAMILY = Family(
     name="taesd",
     archs=(TAESDArch,),
@@ -97,6 +112,7 @@ FAMILY = Family(
     layouts={"taesd": _taesd, "joined": _joined},
     layout_of=lambda names: "diffusers" if mentions(names, r"\.layers\.") else "taesd",
     infer=_infer,
+    in_comfyui=_InComfyUI,
     comfyui=lambda arch: "joined",
     comfyui_extras=_comfyui_scalars,
     outside_halves=(),

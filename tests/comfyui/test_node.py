@@ -1,0 +1,206 @@
+"""The node's contract. It runs against a stand-in, or against the checkout of ComfyUI that `COMFYUI` names."""
+
+import importlib.machinery
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from unittest import mock
+
+import pytest
+import safetensors
+import torch
+
+import vaezoo
+import vaezoo.comfyui
+from tests.comfyui import stand_in
+from tests.conftest import ROOT
+from tests.media import vaezoo_command
+from tests.zoo import SMALL, close, noise, small
+from vaezoo._families.family import families
+from vaezoo._measure import peak_memory
+
+REAL = os.environ.get("COMFYUI")
+KINDS = {
+    SMALL[kind][0]: kind for kind in ("kl", "flux2", "wan", "wan22", "cogvideox", "ltx", "ltx2", "hunyuan", "hunyuan15")
+}
+GROUPED, IN_32_GROUPS = ("kl", "flux2", "cogvideox", "hunyuan"), {"block_out_channels": (32,) * 3, "norm_num_groups": 32}
+"""Shapes do not show the groups, and ComfyUI always has 32."""
+ONLY_IN_THE_REAL_ONE = ["flux1-vae", "qwen-image-layered-vae", "taesd", "taef1", "taew2.1"]
+CUTS_CLIPS_ITSELF = ("cogvideox-5b-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae")
+"""ComfyUI departs from the authors on clips of these, so only one frame is compared with it."""
+
+
+@pytest.fixture
+def comfy(monkeypatch):
+    if not REAL:
+        return stand_in.install(monkeypatch)
+    if "comfy.sd" not in sys.modules:
+        import transformers  # noqa: F401  It must not see the stubs.
+
+        for name in ("torchvision", "torchaudio"):
+            for part in ("", ".transforms", ".transforms.functional", ".functional", ".models", ".ops"):
+                if name in sys.modules or importlib.util.find_spec(name) is None:
+                    stub = mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(name + part, None))
+                    sys.modules.setdefault(name + part, stub)
+        sys.path.append(REAL)
+        monkeypatch.setattr(sys, "argv", ["comfyui", "--cpu"])
+        importlib.import_module("comfy.options").enable_args_parsing()
+        importlib.import_module("comfy.sd")
+    return sys.modules["comfy"]
+
+
+@pytest.fixture
+def loaded(comfy, tmp_path):
+    """What the VAE loader gives for a model. The real ComfyUI builds only the published sizes."""
+
+    def load(name):
+        torch.manual_seed(0)
+        vae, path = vaezoo.create(name) if REAL else small(KINDS[name], **(IN_32_GROUPS if KINDS[name] in GROUPED else {})), tmp_path / "vae.safetensors"
+        for key, tensor in vae.state_dict().items():
+            if key.endswith(("_mean", "_std", "_var")):
+                tensor.uniform_(0.5, 1.5)
+        vaezoo.save(vae, path, "comfyui" if REAL else families()[vae.arch.family].comfyui(vae.arch))
+        del vae
+        with safetensors.safe_open(path, "pt") as file:
+            weights, metadata = {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata()  # noqa: SIM118
+        path.unlink()
+        return comfy.sd.VAE(sd=weights, metadata=metadata)
+
+    with torch.inference_mode():
+        yield load
+
+
+def picture(frames, channels=3):
+    return noise(frames, 64, 96, channels) / 2 + 0.5
+
+
+def seeded(call, *arguments, **keywords):
+    torch.manual_seed(1)
+    return call(*arguments, **keywords)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if KINDS.get(name) in ("kl", "wan") else pytest.mark.slow)
+        for name in [*KINDS, *ONLY_IN_THE_REAL_ONE * bool(REAL)]
+    ],
+)
+def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
+    stock = loaded(name)
+    vae = vaezoo.comfyui.swap(stock)
+    assert vae is not stock
+    for frames in (1,) if REAL and name in CUTS_CLIPS_ITSELF else (1, 2) if stock.latent_dim == 2 else (1, 11, 23):
+        pixels = picture(frames, channels=4 if "layered" in name else 3)
+        z = stock.encode(pixels)
+        close(vae.encode(pixels), z, 1e-4)
+        close(seeded(vae.decode, z), expected := seeded(stock.decode, z), 1e-4)
+    close(vae.encode_tiled(pixels, tile_x=32, tile_y=32, overlap=8), z, 1e-4)
+    close(seeded(vae.decode_tiled, z, tile_x=2, tile_y=2, overlap=1), expected, 1e-4)
+
+
+def test_it_shares_the_weights_changes_nothing_and_saves_under_comfyuis_names(loaded):
+    stock = loaded("wan2.1-vae")
+    before, z = dict(vars(stock)), stock.encode(picture(5))
+    expected, weights = stock.decode(z), {name: t.data_ptr() for name, t in stock.get_sd().items()}
+    vae = vaezoo.comfyui.NODE_CLASS_MAPPINGS["Vaezoo"]().run(stock)[0]
+    vae.first_stage_model.to(torch.float64).to(torch.float32)  # As to a GPU and back.
+    vae.decode(z)
+    for either in (vae, stock):
+        assert {name: t.data_ptr() for name, t in either.get_sd().items()} == weights
+    assert all(value is before[name] for name, value in vars(stock).items())
+    assert torch.equal(stock.decode(z), expected)
+    assert all(weight.is_meta for weight in vae.first_stage_model._vae.parameters())
+
+
+def test_the_ceiling_holds_and_the_need_that_is_reported_is_small(loaded):
+    stock = loaded("wan2.1-vae")
+    z = noise(1, 16, 3, 16, 24)
+    need = vaezoo.comfyui.swap(stock).memory_used_decode(z.shape, torch.float32)
+    vae = vaezoo.comfyui.swap(vaezoo.comfyui.swap(stock), need)
+    peak, y = peak_memory(lambda: vae.decode(z))
+    assert peak - y.nbytes <= need
+    close(y, stock.decode(z), 1e-4)
+    long = (1, 16, 21, 90, 160)
+    assert vaezoo.comfyui.swap(stock).memory_used_decode(long, torch.float32) < stock.memory_used_decode(
+        long, torch.float32
+    )
+    with pytest.raises(vaezoo.BudgetError, match="smallest budget"):
+        vaezoo.comfyui.swap(stock, "1kB").decode(z)
+
+
+def test_the_bar_moves_and_cancel_leaves_the_vae_usable(loaded, comfy):
+    vae, shown = vaezoo.comfyui.swap(loaded("wan2.1-vae")), []
+    z = noise(1, 16, 4, 4, 4)
+    comfy.utils.set_progress_bar_global_hook(lambda done, total, *_, **__: shown.append(done / total))
+    try:
+        expected = vae.decode(z)
+    finally:
+        comfy.utils.set_progress_bar_global_hook(None)
+    assert shown == sorted(shown)
+    assert shown[0] < shown[-1] == 1
+    comfy.model_management.interrupt_current_processing()
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        vae.decode(z)
+    close(vae.decode(z), expected)
+
+
+def shift_of_the_last_bias(vae):
+    vae.patcher.add_patches({"decoder.conv_out.bias": ("diff", (torch.full((3,), 0.125),))})
+
+
+PATCHES = {
+    "its patcher has patches": shift_of_the_last_bias,
+    "has a hook": lambda vae: vae.first_stage_model.decoder.register_forward_hook(lambda *_: None),
+    "pads in a circle": lambda vae: setattr(vae.first_stage_model.decoder.conv_in, "padding_mode", "circular"),
+    "decode of the VAE was replaced": lambda vae: setattr(vae, "decode", print),
+    "no supported autoencoder": lambda vae: setattr(vae, "first_stage_model", torch.nn.Linear(2, 2)),
+}
+
+
+@pytest.mark.parametrize("reason", PATCHES)
+def test_a_patched_or_unknown_vae_is_passed_through_with_the_reason(reason, loaded):
+    stock = loaded("sd15-vae")
+    PATCHES[reason](stock)
+    with mock.patch("logging.Logger.warning") as warning:
+        assert vaezoo.comfyui.swap(stock) is stock
+    assert reason in warning.call_args.args[1]
+
+
+def test_a_patch_that_a_later_node_adds_by_comfyuis_names_is_applied(loaded):
+    stock = loaded("sd15-vae")
+    vae, z = vaezoo.comfyui.swap(stock), noise(1, 4, 4, 4)
+    before = stock.decode(z)
+    shift_of_the_last_bias(vae)
+    unclamped = (before > 0) & (before < 0.9)
+    close(vae.decode(z)[unclamped], before[unclamped] + 0.0625, 1e-4)
+    assert torch.equal(stock.decode(z), before)
+
+
+@pytest.mark.slow
+def test_the_latent_upsampler_of_ltx_finds_its_statistics(loaded):
+    stock, z = loaded("ltx-2-vae"), noise(1, 128 if REAL else 8, 2, 2, 2)
+    ours, theirs = (vae.first_stage_model.per_channel_statistics for vae in (vaezoo.comfyui.swap(stock), stock))
+    close(ours.un_normalize(z), theirs.un_normalize(z))
+    close(ours.normalize(z), theirs.normalize(z))
+
+
+def test_the_command_installs_the_node_that_the_example_workflow_uses(tmp_path, capsys):
+    assert vaezoo_command("comfyui", tmp_path) == 1
+    assert "no folder custom_nodes" in capsys.readouterr().err
+    for folder in ("ComfyUI/custom_nodes", "python_embeded"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "python_embeded" / "python.exe").touch()
+    for _ in range(2):
+        assert vaezoo_command("comfyui", tmp_path) == 0
+    assert "python.exe" in capsys.readouterr().out
+    (file,) = (tmp_path / "ComfyUI" / "custom_nodes").glob("*/__init__.py")
+    ((name, node),) = runpy.run_path(file)["NODE_CLASS_MAPPINGS"].items()
+    workflow = json.loads((ROOT / "docs" / "recipes" / "comfyui-workflow.json").read_text())
+    (used,) = (step for step in workflow.values() if step["class_type"] == name)
+    assert used["inputs"].keys() == {key for group in node.INPUT_TYPES().values() for key in group}
+    file.write_text("# Edited.")
+    assert vaezoo_command("comfyui", tmp_path) == 1
+    assert file.read_text() == "# Edited."

@@ -1,0 +1,45 @@
+"""How ComfyUI's model of a family differs from ours in what it takes and gives. This imports nothing of ComfyUI."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from .shapes import Config
+
+
+class InComfyUI:
+    """By default the latents are raw, and shapes show all settings."""
+
+    attributes: ClassVar[tuple[str, ...]] = ()
+    """Dotted names on ComfyUI's model that other nodes use, and that the node's model therefore has too."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        """ComfyUI's model."""
+
+    def config(self) -> Config:
+        """The settings that shapes do not show, as ComfyUI has chosen them."""
+        return {}
+
+    def to_ours(self, vae: Any, z: Tensor) -> Tensor:
+        """ComfyUI's latents as `vae.decode` takes them."""
+        return z
+
+    def to_theirs(self, vae: Any, z: Tensor) -> Tensor:
+        return z
+
+    def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """What to do to ComfyUI's latents first, and more keywords for `decode`. `served` has the `attributes`."""
+        return z, {}
+
+    def frames(self, vae: Any, count: int) -> int:
+        """How many of a clip's frames are encoded. A count that is not valid is padded."""
+        return vae.arch.timing.previous_safe(count)
+
+
+class Normalised(InComfyUI):
+    def to_ours(self, vae: Any, z: Tensor) -> Tensor:
+        return vae.denormalize(z)
+
+    def to_theirs(self, vae: Any, z: Tensor) -> Tensor:
+        return vae.normalize(z)
