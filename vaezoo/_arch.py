@@ -38,6 +38,8 @@ class Arch:
     """For a model that no cache can stream: the windows in time that diffusers cuts a long clip into."""
     authors_window: ClassVar[tuple[int, int] | None] = None
     """Those of its authors' sampler."""
+    tiled: ClassVar[bool] = False
+    """True if the model is defined on tiles. It then saves memory by batching fewer of them, and has no bands."""
     clamps: ClassVar[bool] = False
     statistics_keys: ClassVar[tuple[str, ...]] = ("scaling_factor", "shift_factor", "latents_mean", "latents_std")
     """The config keys that say how latents are normalised."""
@@ -46,7 +48,9 @@ class Arch:
     unknown_statistics: ClassVar[dict[str, Any]] = {}
     """The config values that say that the latent statistics are not known."""
     extensions: ClassVar[tuple[str, ...]] = ()
-    """Keys that diffusers lacks, for modified checkpoints. A config has them only if they are used."""
+    """Keys that diffusers or the authors lack. A config has them only if they differ from their defaults."""
+    decisive_keys: ClassVar[tuple[str, ...]] = ()
+    """Settings that shapes do not show, and that are not guessed if published models of those shapes differ."""
 
     def __post_init__(self) -> None:
         for name, hint in _hints(type(self)).items():
@@ -69,7 +73,7 @@ class Arch:
         return list(_hints(cls))
 
     def to_config(self) -> dict[str, Any]:
-        used = [key for key in self.keys() if key not in self.extensions or getattr(self, key) is not None]
+        used = [k for k in self.keys() if k not in self.extensions or getattr(self, k) != getattr(type(self), k)]
         return {"_class_name": self.config_class, **{key: getattr(self, key) for key in used}}
 
     def differences(self, other: "Arch") -> list[str]:

@@ -101,6 +101,10 @@ class Timing:
         """Whether the length is valid and the first frame has a latent frame to itself, as in training."""
         return (frames - 1) % self.factor == 0 and self.is_valid(frames)
 
+    def frames_of_latents(self, frames: int) -> list[int]:
+        """For each latent frame of a clip of a safe length, how many of its frames it stands for."""
+        return [1] + [self.factor] * ((frames - 1) // self.factor)
+
     def next_safe(self, frames: int) -> int:
         while not self.is_safe(frames):
             frames += 1

@@ -144,13 +144,15 @@ class Statistics:
     def _per_channel(self, z: Tensor) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if z.dtype == torch.float64 else torch.float32
         shape = (-1,) + (1,) * (z.ndim - 2)
-        mean, std = (
-            _on_device(tuple(v), dtype, z.device)
-            if is_eager(z) and not isinstance(v, Tensor)
-            else torch.as_tensor(v, dtype=dtype, device=z.device)
-            for v in (self.mean, self.std)
-        )
+        mean, std = (on_device(values, dtype, z) for values in (self.mean, self.std))
         return mean.reshape(shape), std.reshape(shape)
+
+
+def on_device(values: Sequence[float] | Tensor, dtype: torch.dtype, beside: Tensor) -> Tensor:
+    """Constants as a tensor on the device of `beside`."""
+    if is_eager(beside) and not isinstance(values, Tensor):
+        return _on_device(tuple(values), dtype, beside.device)
+    return torch.as_tensor(values, dtype=dtype, device=beside.device)
 
 
 @functools.lru_cache(64)

@@ -191,9 +191,11 @@ def _locate(
     if isinstance(source, str) and (record := RECORDS.get(source)):
         if record.url is not None:
             return folders.Found(hub.download_url(record.url, online), None), record
+        if record.home is not None:
+            raise NotFoundError(f"{source}: is not on the hub. Download {record.home}, and load that file.")
         if record.repo is None:
             return folders.Found(DATA / f"{record.name}.safetensors", None), None
-        return hub.download(record.repo, None, subfolder, variant, online), record
+        return hub.download(record.repo, record.file, subfolder, variant, online), record
     match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", source) if isinstance(source, str) else None
     if match is None or match[1].lower().endswith(folders.EXTENSIONS) or (match[2] and path.parent.is_dir()):
         hint = suggestion(source) if isinstance(source, str) and path.name == source else ""
@@ -201,9 +203,9 @@ def _locate(
     repo, inside = match.groups()
     file = inside if inside and inside.lower().endswith(folders.EXTENSIONS) else None
     found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
-    published = hub.known(repo)
-    is_that_model = published and (file is None or (published.original and file == published.original[1]))
-    return found, published if is_that_model else None
+    published = hub.known(repo, file)
+    own_files = (None, published.file, published.original and published.original[1]) if published else ()
+    return found, published if file in own_files else None
 
 
 def shareable_name(source: Source) -> str:

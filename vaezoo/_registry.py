@@ -24,7 +24,10 @@ def list_models() -> list[str]:
 
 
 def preview_for(name: str) -> str | None:
-    """The name of a tiny model that decodes the normalised latents of the model `name`, or None if there is none."""
+    """The name of a tiny model that previews the model `name`, or None if there is none.
+
+    Each is called on what the diffusion model gives as `tiny.decode(tiny.denormalize(z))`.
+    """
     known = record_of(name).name
     return next((record.name for record in RECORDS.values() if known in record.previews), None)
 

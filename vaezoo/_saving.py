@@ -65,7 +65,9 @@ def save(
             f"{path}: a {path.suffix} file holds the tensors alone, and would lose {lost}. Name it .safetensors."
         )
     if layout != "diffusers":
-        weights = mapping.to_theirs(weights, family.layouts[layout](weights, arch)) | extras
+        weights = (
+            mapping.to_theirs(weights, family.layouts[layout](weights, arch)) | family.padding(weights, arch) | extras
+        )
     sweep(path.parent if single else path)
     if not single:
         _write_folder(path, weights, config)
@@ -94,7 +96,8 @@ def _for_comfyui(
     """The layout that ComfyUI reads, and the tensors that it needs beside the weights. What it misreads is refused."""
     if family.comfyui is None:
         raise CheckpointError(f"ComfyUI has no autoencoder of the {family.name} family.")
-    layout = family.comfyui(arch)
+    if (layout := family.comfyui(arch)) is None:
+        raise CheckpointError(f"ComfyUI has no {arch.config_class} like this one.")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # What the description loses is refused below.
         description = family.metadata(arch, layout)
@@ -109,7 +112,7 @@ def _for_comfyui(
                 f"ComfyUI builds only the published networks of the {family.name} family, and the nearest of them has "
                 f"another {', '.join(keys)}."
             )
-    return layout, family.comfyui_extras(weights, candidates)
+    return layout, family.comfyui_extras(weights, arch, candidates)
 
 
 def _weights(model: Autoencoder, dtype: torch.dtype | None) -> tuple[dict[str, Tensor], Arch]:

@@ -25,7 +25,10 @@ REAL = os.environ.get("COMFYUI")
 KINDS = {
     SMALL[kind][0]: kind for kind in ("kl", "flux2", "wan", "wan22", "cogvideox", "ltx", "ltx2", "hunyuan", "hunyuan15")
 }
-GROUPED, IN_32_GROUPS = ("kl", "flux2", "cogvideox", "hunyuan"), {"block_out_channels": (32,) * 3, "norm_num_groups": 32}
+GROUPED, IN_32_GROUPS = (
+    ("kl", "flux2", "cogvideox", "hunyuan"),
+    {"block_out_channels": (32,) * 3, "norm_num_groups": 32},
+)
 """Shapes do not show the groups, and ComfyUI always has 32."""
 ONLY_IN_THE_REAL_ONE = ["flux1-vae", "qwen-image-layered-vae", "taesd", "taef1", "taew2.1"]
 CUTS_CLIPS_ITSELF = ("cogvideox-5b-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae")
@@ -57,7 +60,10 @@ def loaded(comfy, tmp_path):
 
     def load(name):
         torch.manual_seed(0)
-        vae, path = vaezoo.create(name) if REAL else small(KINDS[name], **(IN_32_GROUPS if KINDS[name] in GROUPED else {})), tmp_path / "vae.safetensors"
+        vae, path = (
+            vaezoo.create(name) if REAL else small(KINDS[name], **(IN_32_GROUPS if KINDS[name] in GROUPED else {})),
+            tmp_path / "vae.safetensors",
+        )
         for key, tensor in vae.state_dict().items():
             if key.endswith(("_mean", "_std", "_var")):
                 tensor.uniform_(0.5, 1.5)

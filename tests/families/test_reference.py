@@ -1,5 +1,7 @@
 """The published models at full size, against their configs, their manifests and the original authors' outputs."""
 
+import dataclasses
+import functools
 import json
 
 import pytest
@@ -14,15 +16,29 @@ from vaezoo._checkpoints import files, mapping
 from vaezoo._checkpoints.checkpoint import Checkpoint
 from vaezoo._checkpoints.settings import Claims
 from vaezoo._families.family import arch_of, families
+from vaezoo._families.h3 import model as h3
 from vaezoo._registry import RECORDS
 
 
 def files_in(folder):
-    return {path.stem: path for root in (REFERENCE, REFERENCE / "more") for path in sorted((root / folder).glob("*"))}
+    return {
+        path.stem: path
+        for root in (REFERENCE, REFERENCE / "more", REFERENCE / "newest")
+        for path in sorted((root / folder).glob("*"))
+    }
 
 
 def cases(folder):
     return pytest.mark.parametrize("name", files_in(folder) or ["absent"])
+
+
+def config_of(name):
+    return json.loads(files_in("configs")[name].read_text())
+
+
+def is_small(name):
+    """MiniMax H3 was recorded with narrower networks than the published ones."""
+    return name.endswith("-small")
 
 
 def manifest(name):
@@ -31,8 +47,10 @@ def manifest(name):
 
 @cases("configs")
 def test_every_published_config_has_its_record(reference, name):
-    published = json.loads(files_in("configs")[name].read_text())
-    assert arch_of(RECORDS[name].config) == arch_of(published)
+    published = arch_of(config_of(name))
+    narrowed = {"block_out_channels", "decoder_num_layers", "decoder_num_attention_heads"} if is_small(name) else set()
+    record = arch_of(RECORDS[name.removesuffix("-small")].config)
+    assert record == dataclasses.replace(published, **{key: getattr(record, key) for key in narrowed})
 
 
 @pytest.mark.parametrize("name", vaezoo.list_models())
@@ -48,18 +66,19 @@ def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, na
     model, _, layout = name.rpartition(".")
     shapes = manifest(name)
     container = files.Container({key: torch.empty(shape, device="meta") for key, shape in shapes.items()}, {})
-    checkpoint = Checkpoint(container, Claims())
-    assert [f.name for f in families().values() if f.claims(container.tensors)] == [checkpoint.model.arch.family]
-    assert model in checkpoint.candidates
-    weights = vaezoo.create(model, device="meta").state_dict()
+    checkpoint = Checkpoint(container, Claims(label=f"{getattr(RECORDS.get(model), 'stem', '')}.safetensors"))
+    arch, family = checkpoint.model.arch, families()[checkpoint.model.arch.family]
+    assert [f.name for f in families().values() if f.claims(container.tensors)] == [family.name]
+    assert model in checkpoint.candidates or is_small(model)
+    with torch.device("meta"):
+        weights = arch_of(config_of(model)).build().state_dict()
     assert {k: v.shape for k, v in checkpoint.model.state_dict().items()} == {k: v.shape for k, v in weights.items()}
-    if layout != "diffusers-legacy":
+    if layout not in ("diffusers-legacy", "comfyui-int8"):
         if layout != "diffusers":
-            arch = checkpoint.model.arch
-            weights = mapping.to_theirs(weights, families()[arch.family].layouts[layout](weights, arch))
-        unread = families()[checkpoint.model.arch.family].unread
+            own = family.comfyui(arch) if layout == "comfyui" else layout
+            weights = mapping.to_theirs(weights, family.layouts[own](weights, arch))
         assert {key: list(tensor.shape) for key, tensor in weights.items()} == {
-            k: v for k, v in shapes.items() if k not in unread
+            k: v for k, v in shapes.items() if k not in family.unread
         }
 
 
@@ -69,9 +88,17 @@ def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_gra
     path = files_in("golden")[name]
     with safe_open(path, "pt") as file:
         about, golden = file.metadata(), load_file(path)
-    vae = vaezoo.load(synth.state_dict(manifest(about["manifest"])), like=about["config"])
+    weights, model = synth.state_dict(manifest(about["manifest"])), about["config"]
+    vae = vaezoo.load(weights, like=model.removesuffix("-small"))
+    if "tile" in about:
+        tiles = h3.Settings(h3.Tiles((int(about["tile"]),) * 2, (int(about["overlap"]),) * 2))
+        vae._step_settings = lambda: tiles
+    if "alone.t1.decoded" in golden:
+        direct = vaezoo.load(weights, config={"direct_picture_frame": 3})
+        close(direct.decode(golden["t1.z"]), golden["alone.t1.decoded"], 1e-4)
+    close_enough = functools.partial(close, tolerance=1e-5 if vae.arch.family.startswith("tae") else 1e-4)
     for case in about["cases"].split(","):
-        posterior, z = vae.encode(golden[f"{case}.x"]), golden[f"{case}.z"]
+        posterior, z = vae.encode(golden[f"{case}.x"], pad=case == "odd"), golden[f"{case}.z"]
         results = {"mean": posterior.mean, "latent": posterior.mean, "logvar": posterior.logvar}
         results["decoded"] = unclamped = vae.decode(z, clamp=False, timestep=golden.get(f"{case}.timestep"))
         if vae.arch.usual_window and f"diffusers.{case}.decoded" in golden:
@@ -87,7 +114,7 @@ def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_gra
                 close(unclamped, golden[f"{case}.decoded"], 1e-4)
         for key in (key.partition(".")[2] for key in golden if key.startswith(f"{case}.")):
             if key not in ("x", "z", "timestep"):
-                close(results[key], golden.get(f"diffusers.{case}.{key}", golden[f"{case}.{key}"]), 1e-4)
+                close_enough(results[key], golden.get(f"diffusers.{case}.{key}", golden[f"{case}.{key}"]))
         if f"diffusers.{case}.mean" in golden:  # The original was recorded on the clip as one chunk.
             close(vae.encoder(golden[f"{case}.x"])[0].chunk(2, 1)[0], golden[f"{case}.mean"], 1e-4)
             close(vae.decoder(z)[0], golden[f"{case}.decoded"], 1e-4)

@@ -53,7 +53,9 @@ def test_convolutions_are_channels_last_without_bias_and_nothing_waits_or_copies
     assert not seen.count("constant_pad_nd") + seen.count("_local_scalar_dense")
     joined = {part.shape[-2:] for name, args in seen.calls if name == "cat" for part in args[0] if part.numel() >= 512}
     # At latent size, LTX repeats its one variance channel, and HunyuanVideo joins the attention of its frames.
-    assert joined == {"ltx": {(16, 16)}, "hunyuan": {(16 * 16, 16)}, "hunyuan15": {(16 * 16, 32)}}.get(vae.arch.family, set())
+    assert joined == {"ltx": {(16, 16)}, "hunyuan": {(16 * 16, 16)}, "hunyuan15": {(16 * 16, 32)}}.get(
+        vae.arch.family, set()
+    )
 
 
 def test_a_gpu_takes_bands_only_when_memory_demands_them(no_grad):

@@ -34,6 +34,8 @@ class Graph:
     splits_hooked_layers: bool = False
     """True if a layer that must be called is called on each band, because the budget has no room for its whole input.
     """
+    resident: int = 0
+    """The bytes of weights that were computed while recording, and that stay until the pass ends."""
     nodes: list[LazyMap | Reduction] = field(default_factory=list)
     tables: dict[Any, Any] = field(default_factory=dict)
     """What kernels keep for each other until the pass ends. See `Operation.tables`."""

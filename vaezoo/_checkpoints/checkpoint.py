@@ -10,12 +10,12 @@ from torch import Tensor
 from .._arch import Arch
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError
-from .._families.family import arch_of
+from .._families.family import Family, arch_of
 from .._registry import RECORDS, Record
 from .._run.model import HALVES
-from . import mapping, metadata, recognize
+from . import mapping, metadata, quantised, recognize
 from .files import Container
-from .settings import Claims, settle, with_statistics_of
+from .settings import Claims, named_by_file, settle, with_statistics_of
 
 _SAME_ENCODER = 0.1
 """A relative distance that float8 rounding stays within. Stable Diffusion's and SDXL's samples are 0.9 apart."""
@@ -27,7 +27,7 @@ class Checkpoint:
     """A checked checkpoint, and its `model` on the meta device. Errors are predicates, for `files.blaming`."""
 
     def __init__(self, container: Container, claims: Claims, ema: bool = False) -> None:
-        self._container = container
+        self._container = container = quantised.dequantising(container)
         family, self._names, others = recognize.select(container.tensors)
         if ema:
             self._names = recognize.averaged(self._names, container.tensors)
@@ -37,7 +37,12 @@ class Checkpoint:
         written_as = container.metadata.get("vaezoo.layout")  # Two layouts may have the same names for some models.
         self.layout = written_as if written_as in family.layouts else family.layout_of(theirs)
         stored = metadata.decode(container.metadata)
-        described = family.config_in_metadata(container.metadata, container.tensors)
+        described = claims.described or family.config_in_metadata(container.metadata, container.tensors)
+        if not (claims.like or claims.published):
+            described = (described or {}) | self._statistics_in_file(family, container) or None
+        is_bare = not (claims.like or claims.published or claims.config or stored or "_class_name" in claims.overrides)
+        if is_bare:
+            claims = claims._replace(like=named_by_file(family, self.tensors, claims.label))
         arch, assumed = settle(family, self.tensors, claims, stored, described)
         if (assumed or arch.statistics() is None) and (relative := self._published_with_this_encoder(arch)):
             arch, assumed = with_statistics_of(arch_of(relative.config), arch, claims.overrides), []
@@ -48,6 +53,8 @@ class Checkpoint:
         check(self.tensors | self._zeros, expected)
         self.candidates = _candidates(self.model, exact=True)
         named = claims.like or claims.published
+        if is_bare and not named:
+            _refuse_guessing(arch, {**claims.overrides, **(described or {})})
         self.model._candidates = (named.name,) if named else self.candidates or _candidates(self.model, exact=False)
         if assumed:
             self.model._assumed_statistics = {key: getattr(arch, key) for key in assumed}
@@ -77,7 +84,14 @@ class Checkpoint:
 
     def views(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`tensors`, which are like the container's, by our names. They are not copied where a view does."""
+        tensors = quantised.dequantised(tensors, self.model.dtype)
         return mapping.to_ours({own: tensors[name] for name, own in self._names.items()}, self._layout)
+
+    @staticmethod
+    def _statistics_in_file(family: Family, container: Container) -> dict[str, Any]:
+        """Some files have as tensors what belongs in the config."""
+        names = [name for name in container.readers if name.rpartition(".")[2] in family.statistics_as_tensors]
+        return {name.rpartition(".")[2]: values.flatten().tolist() for name, values in container.read(names).items()}
 
     def _published_with_this_encoder(self, arch: Arch) -> Record | None:
         """Fine-tunes mostly keep the encoder, so a few of its values tell whose latents these are."""
@@ -172,6 +186,20 @@ def _squeezed(tensor: Tensor) -> list[int]:
     while shape and shape[-1] == 1:
         shape.pop()
     return shape
+
+
+def _refuse_guessing(arch: Arch, given: Mapping[str, Any]) -> None:
+    alike = {name: arch_of(record.config) for name, record in RECORDS.items()}
+    alike = {
+        n: a for n, a in alike.items() if type(a) is type(arch) and set(arch.differences(a)) <= set(a.decisive_keys)
+    }
+    if open_keys := [
+        k for k in arch.decisive_keys if k not in given and len({getattr(a, k) for a in alike.values()}) > 1
+    ]:
+        raise CheckpointError(
+            f"could be any of {', '.join(alike)}, which differ in {' and '.join(open_keys)}. Neither its tensors nor its "
+            "name tell which. Pass like="
+        )
 
 
 def _is_counter(name: str) -> bool:

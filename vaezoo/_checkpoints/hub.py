@@ -9,13 +9,13 @@ from .._registry import RECORDS, RENAMED, Record
 from .folders import Found, find
 
 
-def known(repo: str) -> Record | None:
-    """The record that is published in this repo."""
+def known(repo: str, file: str | None = None) -> Record | None:
+    """The record that is published in this repo. Of several, the one that is `file`."""
     names = {name.lower() for name in _spellings(repo)}
-    for record in RECORDS.values():
-        if names & {str(record.repo).lower(), record.original[0].lower() if record.original else ""}:
-            return record
-    return None
+    found = [r for r in RECORDS.values() if names & {str(r.repo).lower(), r.original[0].lower() if r.original else ""}]
+    if len(found) > 1:
+        found = [r for r in found if file and file in (r.file, r.original and r.original[1])]
+    return found[0] if found else None
 
 
 def download(repo: str, file: str | None, subfolder: str | None, variant: str | None, options: dict[str, Any]) -> Found:
@@ -78,6 +78,8 @@ class _Repo:
                 and self.name.lower() == record.original[0].lower()
             ):
                 file = record.original[1]
+            elif record.file:
+                file = record.file
             else:
                 subfolder = record.subfolder or ""
         if file is not None:

@@ -22,9 +22,9 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
             if pair is None:
                 renamed.append((name, tensor))
             elif len(pair.parts) == 1:
-                renamed.append((_rename(name, pair.theirs, pair.parts[0]), tensor))
-            elif tensor.ndim and len(tensor) and len(tensor) % len(pair.parts) == 0:
-                renamed += zip((_rename(name, pair.theirs, part) for part in pair.parts), tensor.chunk(len(pair.parts)))
+                renamed.append((_rename(name, pair.theirs, pair.parts[0]), _halves_in_order(pair, tensor)))
+            elif tensor.ndim and len(tensor) and len(tensor) % (len(pair.parts) * (pair.interleave or 1)) == 0:
+                renamed += zip((_rename(name, pair.theirs, part) for part in pair.parts), _unstacked(pair, tensor))
             else:
                 raise CheckpointError(
                     f"{name} is misshapen: {tuple(tensor.shape)} is not {len(pair.parts)} equal parts"
@@ -48,12 +48,28 @@ def to_theirs(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
                 renamed[name] = tensor
             elif part == pair.parts[0]:
                 if len(pair.parts) > 1:
-                    tensor = torch.cat([weights[_rename(name, part, other)] for other in pair.parts])
+                    tensor = _stacked(pair, [weights[_rename(name, part, other)] for other in pair.parts])
                 if name.endswith(".weight") and 1 < tensor.ndim < pair.rank:
                     tensor = tensor.reshape(*tensor.shape[:2], *[1] * (pair.rank - tensor.ndim), *tensor.shape[2:])
-                renamed[_rename(name, part, pair.theirs)] = tensor
+                renamed[_rename(name, part, pair.theirs)] = _halves_in_order(pair, tensor)
         weights = renamed
     return dict(weights)
+
+
+def _stacked(pair: Pair, parts: list[Tensor]) -> Tensor:
+    if not pair.interleave:
+        return torch.cat(parts)
+    return torch.stack([part.unflatten(0, (-1, pair.interleave)) for part in parts], 1).flatten(0, 2)
+
+
+def _unstacked(pair: Pair, tensor: Tensor) -> Iterable[Tensor]:
+    if not pair.interleave:
+        return tensor.chunk(len(pair.parts))
+    return [part.flatten(0, 1) for part in tensor.unflatten(0, (-1, len(pair.parts), pair.interleave)).unbind(1)]
+
+
+def _halves_in_order(pair: Pair, tensor: Tensor) -> Tensor:
+    return tensor.roll(len(tensor) // 2, 0) if pair.swaps_halves and tensor.ndim else tensor
 
 
 def unique(entries: Iterable[tuple[str, Tensor]]) -> Weights:

@@ -13,7 +13,7 @@ from .._families.names import mentions
 _HALVES = ("encoder", "decoder")
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARTS = r"(?:conv_in|conv_out|conv1|project_in|mid_block|mid|middle|up_blocks|down_blocks|upsamples|downsamples)"
-_ANCHOR = re.compile(rf"((?:.*\.)?)(?:en|de)coder\.(?:{_PARTS}|(?:layers\.)?\d+\.conv\.0)\.")
+_ANCHOR = re.compile(rf"((?:.*\.)?)(?:en|de)coder\.(?:{_PARTS}|transformer_blocks|(?:layers\.)?\d+\.conv\.0)\.")
 _BARE_DECODER = re.compile(r"((?:.*?\.)??)(?:up_blocks|up|upsamples|stages)\.\d+\.")
 _USUAL_NEIGHBOURS = re.compile(
     r"(loss|lpips|perceptual|disc|(model_)?ema|optim|model\.|unet|transformer|cond_stage|conditioner|text_encoder"
@@ -31,7 +31,7 @@ _UNSUPPORTED = {
     r"conv_in_x_t": "LTX's diffusion decoder",
     r"condition_encoder": "an asymmetric autoencoder",
     r"decoder_unet": "a consistency decoder",
-    r"\d\.pool\.\d\.": "a tiny autoencoder with pooling blocks, such as taef2",
+    r"(^|decoder\.)blocks\.0\.scale1$": "Sol-H3's decoder",
     r"(en|de)coder\.block_in\.|decoder\.blocks\.0\.1\.stack": "a Mochi autoencoder",
     r"\.(weight_[gv]|snake1\.alpha)$": "an audio autoencoder",
 }

@@ -1,5 +1,8 @@
 """Settles a checkpoint's architecture from all that says something about it, and assumes nothing without a warning."""
 
+import contextlib
+import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +13,7 @@ from .._arch import Arch
 from .._errors import CheckpointError, UsageError
 from .._families.family import Family, arch_of, in_our_terms
 from .._families.shapes import Config, Shapes
-from .._registry import Record
+from .._registry import RECORDS, Record
 from .._run.model import HALVES
 
 
@@ -25,6 +28,8 @@ class Claims(NamedTuple):
     published: Record | None = None
     """The record that it was downloaded as."""
     label: str = "The checkpoint"
+    described: Config | None = None
+    """Settings that shapes do not show, as another program has chosen them."""
 
 
 def settle(
@@ -71,8 +76,25 @@ def settle(
     return arch, missing
 
 
+def named_by_file(family: Family, tensors: Mapping[str, Tensor], label: str) -> Record | None:
+    """The published model of these shapes whose name the file has. Of several, the one with the longest name."""
+
+    def letters(text: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", text.lower())
+
+    name = letters(os.path.splitext(os.path.basename(label))[0])
+    named = [record for record in RECORDS.values() if record.stem and letters(record.stem) in name]
+    for record in sorted(named, key=lambda record: -len(letters(record.stem or ""))):
+        with contextlib.suppress(CheckpointError):
+            model = arch_of(record.config)
+            if model.family == family.name and not model.differences(inferred(family, tensors, model.to_config())):
+                return record
+    return None
+
+
 def with_statistics_of(model: Arch, arch: Arch, overrides: Mapping[str, Any]) -> Arch:
-    return arch_of(arch.to_config() | _statistics(model.to_config(), arch) | _statistics(overrides, arch))
+    published = {key: getattr(model, key) for key in model.keys()}  # noqa: SIM118
+    return arch_of(arch.to_config() | _statistics(published, arch) | _statistics(overrides, arch))
 
 
 def inferred(family: Family, tensors: Mapping[str, Tensor], base: Config) -> Arch:
@@ -93,7 +115,7 @@ def _with_missing_statistics(
     arch: Arch, config: Config, claims: Claims, stored: Config | None
 ) -> tuple[Arch, list[str]]:
     """Old configs have no scale. diffusers then uses its class's default, which only fits Stable Diffusion."""
-    missing = [key for key in arch.unknown_statistics if key not in config and key in arch.keys()]  # noqa: SIM118
+    missing = [key for key in arch.unknown_statistics if key not in (*config, *arch.extensions) and key in arch.keys()]  # noqa: SIM118
     if missing and (known := stored or (claims.published and arch_of(claims.published.config).to_config())):
         return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch)), []
     return arch, missing

@@ -5,4 +5,4 @@
 - `records.py`: `RECORDS`, its published checkpoints. That is plain data, so that listing them imports no torch.
 """
 
-FOLDERS = ("kl", "wan", "qwen21", "cogvideox", "dc", "ltx", "hunyuan", "hunyuan15", "taesd", "taehv")
+FOLDERS = ("kl", "wan", "qwen21", "cogvideox", "dc", "ltx", "hunyuan", "hunyuan15", "seedvr", "h3", "taesd", "taehv")

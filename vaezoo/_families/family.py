@@ -30,10 +30,10 @@ class Family:
     layout_of: Callable[[Names], str]
     infer: Callable[[Shapes, Config], Config]
     """All the config that shapes show. It is given what is known otherwise."""
-    comfyui: Callable[[Arch], str] | None
-    """The layout that ComfyUI reads. None if it lacks the family."""
-    comfyui_extras: Callable[[Mapping[str, Tensor], Names], dict[str, Tensor]] = lambda weights, candidates: {}
-    """The tensors that ComfyUI needs beside the weights, given the published models that these could be.
+    comfyui: Callable[[Arch], str | None] | None
+    """The layout that ComfyUI reads. None if it lacks the family, or that member of it."""
+    comfyui_extras: Callable[[Mapping[str, Tensor], Any, Names], dict[str, Tensor]] = lambda *_: {}
+    """The tensors that ComfyUI needs beside the weights, given the arch and the models that they could be.
 
     It raises if ComfyUI would take the weights for another model's.
     """
@@ -45,6 +45,10 @@ class Family:
     """The first parts of its names, beside `encoder` and `decoder`, in any layout."""
     unread: tuple[str, ...] = ()
     """Tensors that published files have, and that nothing reads."""
+    padding: Callable[[Mapping[str, Tensor], Any], dict[str, Tensor]] = lambda weights, arch: {}
+    """Those of them that the authors' code requires, as they are written in its layouts."""
+    statistics_as_tensors: tuple[str, ...] = ()
+    """Config keys that some files hold as tensors. They are among `unread` too."""
     zeros_if_absent: tuple[str, ...] = ()
     locate: Callable[[Names], dict[str, str] | None] = lambda names: None
     """For files whose names do not begin with a half: their names within the model, or None for any other file."""

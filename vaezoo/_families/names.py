@@ -18,6 +18,11 @@ class Pair(NamedTuple):
     Those that ours lacks have the length 1, and come before its last kernel axes.
     """
 
+    interleave: int = 0
+    """If not 0, the stacked tensors take turns, with this many rows each."""
+    swaps_halves: bool = False
+    """Theirs has the two halves of the first axis in the other order."""
+
     @property
     def parts(self) -> tuple[str, ...]:
         return (self.ours,) if isinstance(self.ours, str) else self.ours

@@ -24,13 +24,20 @@ class Record:
     original: tuple[str, str] | None = None
     """The repo and the file of the authors' own layout."""
     url: str | None = None
-    """Of a file that is not on the hub. With neither this nor `repo`, the model ships with vaezoo."""
+    """Of a file that is not on the hub. Without this, `repo` and `home`, the model ships with vaezoo."""
+    file: str | None = None
+    """Its file in `repo`, if that holds it in no diffusers folder."""
+    home: str | None = None
+    """Where people get a file that vaezoo does not download."""
+    stem: str | None = None
+    """What its file's name contains, for a model that tensors cannot tell from another."""
     previews: tuple[str, ...] = ()
-    """The models whose normalised latents this one decodes."""
+    """The models whose latents this one decodes."""
     advice_if_gated: str = ""
     encoder_sample: tuple[str, tuple[float, ...]] | None = None
     """One small tensor of the trained encoder, by which a file without a config is known to have these latents."""
 
     @property
     def card(self) -> str | None:
-        return f"https://huggingface.co/{self.repo}" if self.repo else self.url and self.url.partition("/raw/")[0]
+        address = self.url or self.home
+        return f"https://huggingface.co/{self.repo}" if self.repo else address and address.partition("/raw/")[0]

@@ -79,7 +79,10 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is args[0] and torch.Tag.inplace_view not in func.tags:
             _results[key] = False, [()]
     elif all(t is None or _is_new(t, args[0]) for t in (result if several else [result])):
-        _results[key] = several, [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])]
+        _results[key] = (
+            several,
+            [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])],
+        )
     if len(_results) > _MOST_RESULTS:
         _results.clear()
     return result
@@ -115,6 +118,8 @@ def _convolution_workspace(
     blocks = groups * math.prod(-(-n // 16) * 16 for n in (len(weight) // groups, weight.shape[1]))
     weights = 4 * (blocks if weight.shape[1] > 1 else 16 * len(weight)) * math.prod(weight.shape[2:])
     threads = torch.get_num_threads()
+    if backward and groups > 1:  # For some grouped kernels it unfolds the input instead.
+        maps += 4 * x.numel() // x.shape[1] * (-(-x.shape[1] // 64) * 64) * math.prod(weight.shape[2:]) * threads
     return maps + weights * (1 + threads * backward) + threads * (_THREAD_SCRATCH + 2 * x.nbytes * rest[4])
 
 

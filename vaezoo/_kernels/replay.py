@@ -99,7 +99,9 @@ class _Recorder(TorchFunctionMode):
         several = isinstance(result, tuple | list) and bool(result) and isinstance(result[0], Tensor)
         self._is_complete &= name not in _READS_VALUES
         # A detached weight is no alias, since torch chooses some products by whether an operand requires gradients.
-        is_alias = (name == "detach" and not args[0].requires_grad) or (name in ("to", "contiguous") and result is args[0])
+        is_alias = (name == "detach" and not args[0].requires_grad) or (
+            name in ("to", "contiguous") and result is args[0]
+        )
         if is_tensor and not always and is_alias:
             self._names[id(result)] = weakref.ref(result), self._text(args[0])
         elif always or is_tensor or several or name == "__setitem__" or isinstance(function, torch._ops.OpOverload):

@@ -8,7 +8,7 @@ from .cells import Cell, fold, repeat_frames, unfold
 from .conv import conv
 from .linear import linear, linear_joined
 from .maps import FeatureMap, cast, concat, constant, mapped, no_frames, section, with_history
-from .norms import PixelNorm, RMSNorm, norm
+from .norms import FrameNorm, PixelNorm, RMSNorm, norm
 from .ordinary import is_ordinary
 from .sequences import Layers, repeats_pixels, run_layer
 from .weights import cast_for
@@ -21,6 +21,7 @@ __all__ = [
     "Cell",
     "Chain",
     "FeatureMap",
+    "FrameNorm",
     "Layers",
     "PixelNorm",
     "RMSNorm",

@@ -1,5 +1,7 @@
 """Activations, gates and dropout."""
 
+from typing import Any
+
 from torch import nn
 
 from .calling import call
@@ -29,8 +31,11 @@ def fusable(layer: nn.Module | None) -> tuple[str | None, nn.Module | None]:
 
 def activate(layer: nn.Module | None, x: FeatureMap) -> FeatureMap:
     name, other = fusable(layer)
+    if other is not None and is_ordinary(other, nn.LeakyReLU):
+        slope: Any = other.negative_slope
+        return mapped(lambda band: nn.functional.leaky_relu(band, slope), x)
     if other is not None:
-        return call(other, x, local=isinstance(other, tuple(_LAYERS.values())))
+        return call(other, x, local=isinstance(other, (*_LAYERS.values(), nn.LeakyReLU)))
     if name is None:
         return x
     if isinstance(x, Pending):

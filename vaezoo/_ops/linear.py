@@ -13,7 +13,6 @@ from .calling import Invoke, call
 from .maps import FeatureMap, backend_of, cast, concat, graph_of, mapped
 from .offloading import is_offloaded
 from .ordinary import adapters_of, base_of, is_ordinary
-from .pending import Pending
 
 
 def linear(layer: nn.Module, x: FeatureMap, scale: float = 1) -> FeatureMap:
@@ -39,13 +38,15 @@ def linear(layer: nn.Module, x: FeatureMap, scale: float = 1) -> FeatureMap:
 
 def linear_joined(layers: Sequence[nn.Module], x: FeatureMap) -> FeatureMap:
     """The results of several layers, one after the other along the channels."""
-    if not isinstance(x, Pending) or not all(
-        is_readable(layer, x, nn.Linear) and layer.bias is None for layer in layers
-    ):
+    alike = all(
+        is_readable(layer, x, nn.Linear) and (layer.bias is None) == (layers[0].bias is None) for layer in layers
+    )
+    if not (alike and backend_of(x).fuses) or torch.is_grad_enabled():
         return concat([linear(layer, x) for layer in layers], 1)
     # Joining the weights moves far fewer bytes than joining the results.
-    weight = torch.cat([weights.read(layer, x, "weight")[0] for layer in layers])
-    return _product(cast(x, weights.compute_dtype(layers[0], x.dtype, x.device)), weight, None, 1)
+    parts = zip(*(weights.read(layer, x, "weight", "bias") for layer in layers))
+    weight, bias = (None if values[0] is None else torch.cat(values) for values in parts)
+    return _product(cast(x, weights.compute_dtype(layers[0], x.dtype, x.device)), weight, bias, 1)  # type: ignore[arg-type]
 
 
 def linear_of_vectors(layer: nn.Module, x: Tensor) -> Tensor:

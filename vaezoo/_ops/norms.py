@@ -1,5 +1,6 @@
 """Norms, each fused with the activation that follows it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._bands.graph import reduce
-from .._kernels.tensors import channels_second, empty_channels_last, per_channel, wide_dtype
+from .._kernels import frames
+from .._kernels.tensors import channels_second, empty_channels_last, from_frames, per_channel, to_frames, wide_dtype
 from .._kernels.torch.norms import modulated, pooled
 from . import weights
 from .activations import activate, fusable
@@ -21,11 +23,11 @@ from .pending import Pass, Pending
 class RMSNorm(nn.Module):
     """Divides each pixel's channels by their root mean square. If `affine`, it then scales and shifts them."""
 
-    def __init__(self, channels: int, eps: float = 1e-5, affine: bool = True) -> None:
+    def __init__(self, channels: int, eps: float = 1e-5, affine: bool = True, bias: bool = True) -> None:
         super().__init__()
         self.eps = eps
         self.register_parameter("weight", nn.Parameter(torch.ones(channels)) if affine else None)
-        self.register_parameter("bias", nn.Parameter(torch.zeros(channels)) if affine else None)
+        self.register_parameter("bias", nn.Parameter(torch.zeros(channels)) if affine and bias else None)
 
     def forward(self, x: Tensor) -> Tensor:
         return _pixel_norm(x, self.weight, self.bias, self.eps, None)  # type: ignore[arg-type,return-value]
@@ -40,6 +42,13 @@ class PixelNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return _pixel_norm(x, self.gamma, None, 0.0, None)  # type: ignore[return-value]
+
+
+class FrameNorm(nn.GroupNorm):
+    """A group norm of each frame of a clip by itself."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return from_frames(super().forward(to_frames(x).contiguous()), x)
 
 
 def norm(
@@ -138,25 +147,31 @@ def _while_summing(x: Pending, kernel: Callable[..., Tensor]) -> Pass:
 
 
 def _group_norm(layer: Any, x: FeatureMap, activation: str | None, maps: dict[str, Any]) -> FeatureMap:
-    backend, graph = backend_of(x), graph_of(x)
+    backend, graph, samples = backend_of(x), graph_of(x), x.shape[0]
+    moments, whole, scale_shift = backend.moments.run, backend.group_norm, backend.scale_shift
+    if isinstance(layer, FrameNorm) and x.ndim == 5:
+        moments, samples = functools.partial(frames.moments, moments), samples * x.shape[2]
+        whole, scale_shift = (frames.by_frame(kernel, backend.channels_last) for kernel in (whole, scale_shift))
     weight, shift = (_vector(values, x) for values in _parameters(layer, x, "weight", "bias"))
     settings = {"groups": layer.num_groups, "weight": weight, "shift": shift, "eps": layer.eps}
     if not isinstance(x, Pending) and not (graph and graph.banded):
-        return apply(backend.group_norm, x, settings | {"activation": activation}, maps=maps)
+        return apply(whole, x, settings | {"activation": activation}, maps=maps)
     if isinstance(x, Pending) and x.shortcut is not None and graph is None:
-        summing = _while_summing(x, backend.moments.run)
+        summing = _while_summing(x, moments)
         affine: Any = backend.group_affine.run(summing.kernel(**summing.maps), **settings)
         source = computed(x)
     else:
         # The statistics are taken without the pending bias, which then only moves each channel's centre.
         source, bias = x.less_bias() if isinstance(x, Pending) else (x, None)
-        workspace = backend.moments.workspace(x.dtype, channels=x.shape[1])
+        workspace = backend.moments.workspace(x.dtype, channels=x.shape[1]) + (
+            samples > x.shape[0] and not backend.fuses
+        )
         affine = reduce(
             source,
-            backend.moments.run,
+            moments,
             pooled,
-            lambda moments: backend.group_affine.run(moments, **settings, bias=bias),
-            part_bytes=4 * x.shape[0] * x.shape[1] * wide_dtype(x.dtype).itemsize,
+            lambda merged: backend.group_affine.run(merged, **settings, bias=bias),
+            part_bytes=4 * samples * x.shape[1] * wide_dtype(x.dtype).itemsize,
             copies=workspace,
             part_share=workspace / 3 if backend.fuses else 0,
         )
@@ -165,6 +180,6 @@ def _group_norm(layer: Any, x: FeatureMap, activation: str | None, maps: dict[st
     how: dict[str, Any] = {
         "maps": maps,
         "reductions": {"affine": affine},
-        "sizes": {"map_share": share, "samples": x.shape[0]},
+        "sizes": {"map_share": share, "samples": samples},
     }
-    return apply(backend.scale_shift, source, {"activation": activation}, **how)
+    return apply(scale_shift, source, {"activation": activation}, **how)

@@ -39,7 +39,15 @@ BACKWARD_MARGIN = 1.02
 def forward(call: Call, route: Route, limit: float = math.inf) -> int:
     """The most bytes that the route holds without gradients. A count of bands raises `OverLimit` past `limit`."""
     request = replace(_without_budget(call.request).of_samples(_samples(call.request, route)), gradients="none")
-    question = "forward", request, route.span, route.bands, route.keeps_weights, environment(request.device)
+    question = (
+        "forward",
+        request,
+        route.span,
+        route.bands,
+        route.tiles,
+        route.keeps_weights,
+        environment(request.device),
+    )
 
     def count() -> int:
         # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
@@ -69,10 +77,10 @@ def _whole(call: Call, route: Route, limit: float) -> int:
         )
         x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype, tensor=blank)
         has_cache = request.cache is not None or len(chunks) > 1
-        y, new = call.step(rowwise(torch.clone, x, shape=x.shape), old if has_cache else None, chunk)
+        y, new = call.step(rowwise(torch.clone, x, shape=x.shape), old if has_cache else None, chunk, tiles=route.tiles)
         prepared.append(counter.prepared)
         converted = 5 * math.prod(y.shape) if y and request.options.output_dtype else 0
-        peak = max(counter.peak, counter.live + converted) + _padding(request, chunk)
+        peak = max(counter.peak, counter.live + converted) + counter.resident + _padding(request, chunk)
         return {key: tuple(entry.shape) for key, entry in (new or {}).items()}, peak
 
     peak = max(_over_chunks(request, chunks, dict(request.cache or ()), count))

@@ -129,7 +129,17 @@ def run_chunk(
     if not call.layers.survey.is_plain or backend.band_bytes is not None or autocast_dtype(request.device):
         return step(x, cache)
     layouts = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in given])
-    how = backend, request.clamp, chunk.flush_lookahead, owns_cache, keeps, route.keeps_weights, *call.conditions
+    how = (
+        backend,
+        request.settings,
+        route.tiles,
+        request.clamp,
+        chunk.flush_lookahead,
+        owns_cache,
+        keeps,
+        route.keeps_weights,
+        *call.conditions,
+    )
     key = how, cache is None, names or (), layouts
     return call.layers.survey.tapes.run(key, given + call.layers.tensors, lambda: step(x, cache))
 
@@ -143,7 +153,7 @@ def _step(call: Call, route: Route, chunk: Chunk, x: Tensor, cache: Cache | None
             else:
                 torch._dynamo.mark_static(tensor, list(range(1, tensor.ndim - 2)))
     if route.bands is None:
-        return call.step(x, cache, chunk, route.compiled)
+        return call.step(x, cache, chunk, route.compiled, route.tiles)
     recording = Recording(call, route.bands, chunk._replace(last=cache is None), x, dict(cache or {}), False)
     y: Any = recording.result and torch.empty(recording.result.shape, dtype=recording.result.dtype, device=x.device)
     kept = recording.run(None if y is None else functools.partial(write_at, y))
@@ -270,7 +280,7 @@ class Recording:
 
     def count(self, limit: float) -> tuple[dict[str, Shape], int]:
         """The shapes of the next cache, and the peak."""
-        resident = sum(entry.nbytes for entry in self._reused.values())
+        resident = sum(entry.nbytes for entry in self._reused.values()) + self._graph.resident
         schedule = self._schedule(lambda band, row: None, limit - resident)[0]
         schedule.run()
         return {key: self._own_shape(entry) for key, entry in self._taps.items()}, schedule.peak + resident

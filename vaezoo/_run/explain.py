@@ -12,7 +12,7 @@ class Plan:
     """How a call would run. Printing it gives a short table."""
 
     route: str
-    """"whole" for whole tensors, or "banded" for a few rows at a time."""
+    """"whole" for whole tensors, "banded" for a few rows at a time, or "tiled" for MiniMax H3's own tiles."""
     backend: str
     """"torch", "cpu" or "triton"."""
     reason: str
@@ -56,7 +56,7 @@ def explain(call: Call, backward: bool) -> Plan:
         route, peak = plan.choose(call), forward_peak(call)
     backend, caveat = request.selection
     return Plan(
-        route="whole" if route.bands is None else "banded",
+        route="tiled" if request.arch.tiled else "whole" if route.bands is None else "banded",
         backend="torch" if route.compiled else backend.name,
         reason=route.reason + (f"; the backend is torch because {caveat}" if caveat else "") + ".",
         peak=peak,

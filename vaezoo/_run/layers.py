@@ -23,7 +23,7 @@ _PLAIN_VALUES = frozenset({bool, int, float, str, Cell})
 _BASE_ATTRIBUTES = len(vars(nn.Module()))
 """Every module begins with these: its mode, and the dicts of its hooks, weights and children."""
 _KEEP_THEIR_SHAPE = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm, nn.Identity, PixelNorm, RMSNorm)
-_FUSED = (*_KEEP_THEIR_SHAPE, nn.Linear, nn.Dropout, nn.SiLU, nn.ReLU, nn.GELU, nn.Mish)
+_FUSED = (*_KEEP_THEIR_SHAPE, nn.Linear, nn.Dropout, nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Mish)
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,6 +73,10 @@ class Network(nn.Module):
             raise UsageError("This model's decoder takes no timestep.")
         return {}
 
+    def _step_settings(self) -> Any:
+        """For `Request.settings`."""
+        return None
+
     def _windows(self, direction: Direction, window: Any) -> Any:
         raise NotImplementedError
 
@@ -127,6 +131,7 @@ class Network(nn.Module):
         streams: bool = False,
         fixed: Mapping[str, Tensor] | None = None,
         timing: Timing | None = None,
+        settings: Any = None,
         **given: Any,
     ) -> "Call":
         """The pass over `x`, which has or is to be padded to `shape`. Without `x` it can only be explained.
@@ -171,6 +176,7 @@ class Network(nn.Module):
             starts=not seen,
             ends=ends,
             streams=streams,
+            settings=settings or self._step_settings(),
             most_held=math.inf if traced else _most_held.get(),
         )
         return Call(self, request, conditions, layers)
@@ -201,12 +207,16 @@ class Call(NamedTuple):
     layers: Layers
     """None while a compiler or an exporter traces the call."""
 
-    def step(self, x: Any, cache: Cache | None, chunk: Chunk, compiled: bool = False) -> tuple[Any, Cache | None]:
+    def step(
+        self, x: Any, cache: Cache | None, chunk: Chunk, compiled: bool = False, tiles: int | None = None
+    ) -> tuple[Any, Cache | None]:
         """The network on one chunk: its output, or None if that has no frames, and the next cache."""
         steps: Any = self.model._compiled_steps if compiled else STEPS
         keywords: dict[str, Any] = {"conditions": self.conditions} if self.conditions else {}
         if chunk.flush_lookahead is not None:
             keywords["flush_lookahead"] = chunk.flush_lookahead
+        if self.request.arch.tiled:
+            keywords |= {"settings": self.request.settings, "tiles": tiles}
         return steps[self.request.direction](self.model, self.request.clamp, x, cache, **keywords)
 
     def of_samples(self, start: int, count: int) -> "Call":

@@ -34,7 +34,7 @@ LARGE_BAND = 1 << 27
 """Elements. Bands grow to at most 4 times this, and stacked frames to 12, so no tensor reaches 2³¹."""
 USUAL_FLOOR, SMALL_BAND = 2 << 20, 128 << 10
 """Bytes. Below the first, the scheduler costs as much time as the layers, so only a budget goes there."""
-MAX_SPAN = 5
+MAX_SPAN, MOST_TILES = 5, 32
 
 
 def choose(call: Call, free: int | None = None) -> Route:
@@ -76,6 +76,8 @@ def _choose(call: Call, room: float) -> Route:
             f"{survey.slow_layers[path]}. If the block is hooked, hook its layers instead, and compile with "
             f"vae.compile(); or leave out {option}."
         )
+    if request.arch.tiled and option in ("wrap", "group"):
+        raise UsageError(f"This model is defined on tiles, each with a border of its own, so it takes no {option}.")
     if request.gradients == "none":
         return without_gradients(call, room)
     is_bounded = request.options.max_memory is not None or request.options.group is not None
@@ -95,6 +97,8 @@ def without_gradients(call: Call, room: float, like: Route | None = None) -> Rou
     request, survey, backend = call.request, call.layers.survey, call.request.selection.backend
     option, steps = _demand(request), call.model._compiled_steps
     prefers_bands = backend.band_bytes is not None
+    if request.arch.tiled:
+        return _in_tiles(call, room, like)
     if option is not None and (option != "max_memory" or prefers_bands):
         return _in_bands(call, room, like, f"{option} was given")
     if option is not None:
@@ -140,6 +144,22 @@ def _on_whole_tensors(call: Call, reason: str, like: Route | None) -> Iterator[R
         yield usual
     if _may_split_batch(call):
         yield usual._replace(reason=f"{reason}; one sample at a time, to fit", samples=1)
+
+
+def _in_tiles(call: Call, room: float, like: Route | None) -> Route:
+    """The largest batch of tiles that fits. On a CPU, one tile already keeps all cores busy."""
+    request = call.request
+    counts = [1] if request.selection.backend.band_bytes else [MOST_TILES >> n for n in range(MOST_TILES.bit_length())]
+    usual = Route("the model is defined on tiles", 1, like and like.samples, compiled=request.compiled)  # type: ignore[arg-type]
+    routes = [usual._replace(tiles=count) for count in counts]
+    if like is None and _may_split_batch(call):
+        routes.append(routes[-1]._replace(samples=1))
+    for route in routes:
+        if room == math.inf or estimate.forward(call, route) <= room:
+            return route
+    if request.options.max_memory is not None and like is None:
+        raise too_small(request.options.max_memory, estimate.forward(call, route), request)
+    return route
 
 
 def _in_bands(call: Call, room: float, like: Route | None, reason: str) -> Route:
@@ -355,7 +375,7 @@ def _widest(request: Request, route: Route) -> int:
 
 def _surely_fits(request: Request, route: Route, room: float) -> bool:
     """True if so much is free that counting would be a waste of time. A caller's own budget is always counted."""
-    if room == math.inf or request.options.max_memory is not None or request.timing.grows:
+    if room == math.inf or request.options.max_memory is not None or request.timing.grows or request.arch.tiled:
         return room == math.inf
     maps = MOST_RECORDED_MAPS * len(request.chunks(route.span)) if route.records else MOST_MAPS
     weights = 200 * _largest_weight(request) * route.keeps_weights
@@ -364,4 +384,4 @@ def _surely_fits(request: Request, route: Route, room: float) -> bool:
 
 def _is_too_large(request: Request, route: Route) -> bool:
     stacks = len(request.shape) == 5 and devices.stacks_frames(request.device, request.dtype, route.records)
-    return _widest(request, route) * (3 if stacks else 1) >= MAX_ELEMENTS
+    return not request.arch.tiled and _widest(request, route) * (3 if stacks else 1) >= MAX_ELEMENTS

@@ -73,6 +73,8 @@ class Request:
     """False for a step of a stream that will go on."""
     streams: bool = False
     """True if each chunk's frames are handed out as soon as they are done."""
+    settings: Any = None
+    """The family's own, which its steps are given."""
     most_held: float = math.inf
     """The bytes that it may keep for its backward pass, while other passes within the same budget run."""
 
@@ -148,6 +150,8 @@ class Route(NamedTuple):
     """The batch is taken this many at a time. None is all."""
     bands: Bands | None = None
     """None runs each chunk on whole tensors."""
+    tiles: int | None = None
+    """In a model that is defined on tiles: how many are a batch. None leaves that to the model."""
     compiled: bool = False
     keeps_weights: bool = False
     """Each weight is laid out for its kernel once in the call, and not for every chunk."""

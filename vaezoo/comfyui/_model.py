@@ -20,10 +20,10 @@ from .._chunking import Direction
 from .._errors import BudgetError, CheckpointError
 from .._kernels import devices
 from .._kernels.select import select
-from .._run.explain import explain
-from .._run.request import Options
 from .._progress import TOTAL, progress
+from .._run.explain import explain
 from .._run.plan import HEADROOM
+from .._run.request import Options
 from ._weights import Weights
 
 COMFORT = 1.5
@@ -41,7 +41,7 @@ class Served(Weights):
         self._conventions = recognize.select(container.tensors)[0].in_comfyui(stock)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about latent statistics, which ComfyUI keeps elsewhere.
-            self._checkpoint = Checkpoint(container, Claims(config=self._conventions.config()))
+            self._checkpoint = Checkpoint(container, Claims(described=self._conventions.config()))
         self._checkpoint.model.eval().requires_grad_(False).to(original.vae_dtype)
         self._blanks = self._checkpoint.model.state_dict(keep_vars=True)
         self._packing = math.isqrt(original.latent_channels // self._vae.latent_channels)
@@ -127,7 +127,9 @@ class Served(Weights):
     def _peak(self, direction: Direction, shape: Sequence[int], budget: int, window: Any) -> int:
         """Between calls the network is on the meta device, so the count is told the device that it will run on."""
         call, device = self._vae._call_of_shape(direction, shape, Options(budget, window=window)), self.original.device
-        request = dataclasses.replace(call.request, device=device, selection=select(device, call.request.dtype), streams=direction == "decode")
+        request = dataclasses.replace(
+            call.request, device=device, selection=select(device, call.request.dtype), streams=direction == "decode"
+        )
         return explain(call._replace(request=request), backward=False).peak
 
     def _padded(self, shape: Sequence[int]) -> tuple[int, ...]:

@@ -113,9 +113,10 @@ class Codec:
             yield from (Posterior(*(part.unsqueeze(2) for part in self.encode(x.squeeze(2)))) for x in chunks)
             return
         cache, seen, x = dict[str, Tensor](), 0, None
-        for x in chunks:
+        for x, following in itertools.pairwise(itertools.chain(chunks, [None])):
+            assert x is not None
             seen += x.shape[2]
-            missing = self.vae.arch.timing.next_safe(seen) - seen
+            missing = self.vae.arch.timing.next_safe(seen) - seen if following is None else 0
             x = torch.cat([x, x[:, :, -1:].expand(-1, -1, missing, -1, -1)], 2) if missing else x
             posterior, cache = self.vae.encode_step(x, cache, window=self.window, **self._options)
             yield from [posterior] if posterior.mean.shape[2] else ()

@@ -241,8 +241,8 @@ class Encoder:
     def _per_latent_frame(self, masks: Tensor) -> Tensor:
         """The first frame by itself, and then the mean of each run that makes one latent frame."""
         timing, frames = self._codec.vae.arch.timing, masks.shape[2]
-        order = torch.arange(1 - timing.factor, timing.next_safe(frames)).clamp(0, frames - 1)
-        return masks[:, :, order].unflatten(2, (-1, timing.factor)).mean(3)
+        padded = masks[:, :, torch.arange(timing.next_safe(frames)).clamp_max(frames - 1)]
+        return torch.stack([part.mean(2) for part in padded.split(timing.frames_of_latents(padded.shape[2]), 2)], 2)
 
     def _named(self, results: dict[str, Tensor]) -> dict[str, Any]:
         """From batches of views to the tensors of one file."""

@@ -12,6 +12,7 @@ import diffusers as _diffusers
 
 from ._classes.cogvideox import AutoencoderKLCogVideoX
 from ._classes.dc import AutoencoderDC
+from ._classes.h3 import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Image, AutoencoderKLPH3Image
 from ._classes.hunyuan import AutoencoderKLHunyuanVideo, AutoencoderKLHunyuanVideo15
 from ._classes.kl import AutoencoderKL, AutoencoderKLFlux2
 from ._classes.ltx import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo
@@ -28,6 +29,9 @@ __all__ = [
     "AutoencoderKLHunyuanVideo15",
     "AutoencoderKLLTX2Video",
     "AutoencoderKLLTXVideo",
+    "AutoencoderKLMiniMaxH3",
+    "AutoencoderKLMiniMaxH3Image",
+    "AutoencoderKLPH3Image",
     "AutoencoderKLQwenImage",
     "AutoencoderKLQwenImage21",
     "AutoencoderKLWan",

@@ -6,6 +6,7 @@ from diffusers.models import attention_processor
 from torch import nn
 
 from .._errors import UsageError
+from .._families.h3 import transformer as h3
 from .._families.kl import model as kl
 
 _EQUIVALENT = (
@@ -18,14 +19,17 @@ _EQUIVALENT = (
 
 
 def require_equivalent(processor: Any) -> None:
-    if type(processor) not in [getattr(attention_processor, name, None) for name in _EQUIVALENT]:
+    is_a_models_own = type(processor).__module__.startswith("diffusers.models.autoencoders.")
+    if not is_a_models_own and type(processor) not in [
+        getattr(attention_processor, name, None) for name in _EQUIVALENT
+    ]:
         raise UsageError(
             f"The attention processor {type(processor).__name__} is not supported: vaezoo has one attention, and "
             "would ignore it. Use diffusers' class for this."
         )
 
 
-class Attention(kl.Attention):
+class _WithProcessor(nn.Module):
     """`processor` is what was last asked for. It is never called."""
 
     processor: Any
@@ -42,10 +46,18 @@ class Attention(kl.Attention):
         return self.processor
 
 
+class Attention(_WithProcessor, kl.Attention):  # type: ignore[misc]
+    pass
+
+
+class H3Attention(_WithProcessor, h3.Attention):  # type: ignore[misc]
+    pass
+
+
 class AttentionSwitches(nn.Module):
     @property
     def attn_processors(self) -> dict[str, Any]:
-        return {f"{name}.processor": m.processor for name, m in self.named_modules() if isinstance(m, Attention)}
+        return {f"{name}.processor": m.processor for name, m in self.named_modules() if isinstance(m, _WithProcessor)}
 
     def set_attn_processor(self, processor: Any) -> None:
         names = self.attn_processors.keys()
@@ -70,6 +82,6 @@ class AttentionSwitches(nn.Module):
 
     def _add_processors(self) -> None:
         for module in self.modules():
-            if type(module) is kl.Attention:
-                module.__class__ = Attention
+            if type(module) in (kl.Attention, h3.Attention):
+                module.__class__ = Attention if type(module) is kl.Attention else H3Attention
                 module.processor = attention_processor.AttnProcessor2_0()

@@ -26,7 +26,7 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
     with torch.device("meta"):
         stock, new = arch.build(), kind(**{k: v for k, v in arguments.items() if k not in kind._arch_kind.extensions})
     shapes = [{name: tensor.shape for name, tensor in model.state_dict().items()} for model in (stock, new)]
-    if shapes[0] != shapes[1]:
+    if shapes[0] != shapes[1] or config.keys() & set(kind._arch_kind.extensions):
         raise UsageError(f"This model fits no {kind.__name__}. It is a kind of {arch.config_class}.")
     transplant(vae, stock, new)
     for name, statistics in new.named_buffers():  # Pipelines expect those in the model's dtype.

@@ -81,4 +81,11 @@ RECORDS = (
         advice_if_gated="Third parties say that black-forest-labs/FLUX.2-klein-4B, under Apache-2.0, "
         "has the same autoencoder: try loading that.",
     ),
+    _kl(
+        "flux2-small-vae",
+        {"_class_name": "AutoencoderKLFlux2", "latent_channels": 32, "decoder_block_out_channels": (96, 192, 384, 384)},
+        APACHE,
+        "black-forest-labs/FLUX.2-small-decoder",
+        file="full_encoder_small_decoder.safetensors",
+    ),
 )

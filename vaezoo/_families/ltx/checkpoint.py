@@ -61,8 +61,9 @@ def _ltx(names: Names, arch: Arch | None) -> Layout:
                     Pair(ours, f"{flat}.{k}.res_blocks"),
                     Pair(f"{stage}.time_embedder", f"{flat}.{k}.time_embedder"),
                 ]
-    # Only LTX-Video's class has blocks that change the width, in the published models and in the authors' layout.
-    shortcut = [] if isinstance(arch, LTX2Arch) else [Pair("*.conv_shortcut.conv", "*.conv_shortcut")]
+    # Only LTX-Video's class wraps a shortcut's convolution. Its decoders have three upsamplers, and LTX-2.3's four.
+    second = isinstance(arch, LTX2Arch) if arch else len(numbers(names, "decoder.up_blocks.#.conv")) > 3
+    shortcut = [] if second else [Pair("*.conv_shortcut.conv", "*.conv_shortcut")]
     leaves = [Pair("*.norm3", "*.norm3.norm"), *shortcut] if arch or _is_flat(names) else []
     return [[*_RENAMED, *(pairs if arch or _is_flat(names) else [])], leaves]
 

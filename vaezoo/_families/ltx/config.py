@@ -192,7 +192,7 @@ class _Common(Arch):
                 after.upsampler or after.factor == 1,
                 "a decoder stage without an upsampler needs an upsample_factor of 1",
             )
-            narrows_first = after.factor == 1 and not self.timestep_conditioning
+            narrows_first = (after.factor == 1 or isinstance(self, LTX2Arch)) and not self.timestep_conditioning
             require(
                 before.width == inputs or narrows_first,
                 f"a decoder stage cannot go from {before.width} channels to {inputs}",

@@ -85,7 +85,9 @@ def write(arch: Any) -> dict[str, str]:
     decoder: list[Any] = []
     for before, stage in zip([decoder_stages[0], *decoder_stages], decoder_stages):
         if before.width != stage.width * stage.factor:
-            decoder.append(["res_x_y", {"multiplier": before.width // stage.width}])
+            sizes = {"in_channels": before.width, "out_channels": stage.width * stage.factor}
+            is_usual = isinstance(arch, LTXArch)
+            decoder.append(["res_x_y", {"multiplier": before.width // stage.width} if is_usual else sizes])
         if stage.upsampler:
             decoder.append([_COMPRESS[stage.upsampler], {"multiplier": stage.factor, "residual": bool(stage.residual)}])
         decoder.append(["res_x", {"num_layers": stage.blocks, "inject_noise": bool(stage.noise)}])

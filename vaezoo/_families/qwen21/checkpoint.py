@@ -7,8 +7,9 @@ from torch import Tensor
 from ..._arch import Arch
 from ..family import Family, Names
 from ..names import Layout, Pair
+from ..shapes import Config, Shapes
 from ..wan import checkpoint as wan
-from .model import QwenImage21Arch
+from .model import Qwen2DArch, QwenImage21Arch
 
 _CAUSAL_IN_WAN = (
     "*.conv1",
@@ -32,13 +33,19 @@ def _claims(tensors: Mapping[str, Tensor]) -> bool:
     return kernel is not None and (kernel.ndim == 4 or (kernel.ndim == 5 and kernel.shape[2] == 1))
 
 
+def _infer(shapes: Shapes, base: Config) -> Config:
+    config = wan.infer(shapes, base)
+    kind = QwenImage21Arch if config["is_residual"] or any(config["temperal_downsample"]) else Qwen2DArch
+    return config | {"_class_name": kind.config_class, "image_channels": config["in_channels"]}
+
+
 FAMILY = Family(
     name="qwen21",
-    archs=(QwenImage21Arch,),
+    archs=(QwenImage21Arch, Qwen2DArch),
     claims=_claims,
     layouts={"wan": _wan_layout},
     layout_of=wan.layout_of,
-    infer=lambda shapes, base: wan.infer(shapes, base) | {"_class_name": QwenImage21Arch.config_class},
-    comfyui=lambda arch: "wan",
+    infer=_infer,
+    comfyui=lambda arch: None if isinstance(arch, Qwen2DArch) else "wan",
     outside_halves=wan.FAMILY.outside_halves,
 )

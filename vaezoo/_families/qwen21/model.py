@@ -1,11 +1,11 @@
 """Wan's blocks, with the 2-D kernels that one frame needs. `time_conv` is in every file, and is never used."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from ..._chunking import Timing
-from ..wan.model import WanArch
+from ..wan.model import QwenImageArch, WanArch
 from .records import MEAN, STD
 
 
@@ -33,3 +33,24 @@ class QwenImage21Arch(WanArch):
 
     def convolution(self, inputs: int, outputs: int, frames: int, side: int, time_stride: int = 1) -> nn.Module:
         return nn.Conv2d(inputs, outputs, side, padding=side // 2)
+
+
+@dataclass(frozen=True)
+class Qwen2DArch(QwenImageArch):
+    """Qwen-Image's network on one frame, without any layer that acts in time."""
+
+    family = "qwen21"
+    config_class = "Qwen2DVAE"
+    takes_clips = False
+    norm_axes = 2
+    timing = QwenImage21Arch.timing
+    convolution = QwenImage21Arch.convolution  # type: ignore[assignment]
+
+    image_channels: int = 3
+    input_channels: int = field(default=3, init=False)
+    temperal_downsample: tuple[bool, ...] = field(default=(), init=False)
+
+    def check(self) -> None:
+        object.__setattr__(self, "input_channels", self.image_channels)
+        object.__setattr__(self, "temperal_downsample", (False,) * (len(self.dim_mult) - 1))
+        super().check()

@@ -27,4 +27,13 @@ RECORDS = (
         "Qwen Research, non-commercial",
         "Qwen/Qwen-Image-2.1",
     ),
+    Record(
+        "qwen2d-vae",
+        {"_class_name": "Qwen2DVAE"},
+        ("qwen21", "8x8", 16),
+        "Unknown",
+        "Anzhc/Qwen2D-VAE",
+        file="Qwen2D_VAE.safetensors",
+        stem="Qwen2D",
+    ),
 )

@@ -45,21 +45,31 @@ def _infer(shapes: Shapes, base: Config) -> Config:
         widths = tuple(shapes.size(f"decoder.{k}") for k in (1, 8, 14, 20))
         config["decoder_widths"] = None if widths == DECODER_WIDTHS else widths
     if (config["latent_channels"], config["patch_size"]) == (24, 2):
-        raise CheckpointError("is an unsupported autoencoder: taeh3, which works in chunks of its own")
+        config |= {"clip_length": 17, "token_drop": 3}
     return config
 
 
-def _refuse_float16(weights: Mapping[str, Tensor], candidates: Names) -> dict[str, Tensor]:
-    if any(tensor.dtype == torch.float16 for tensor in weights.values()):
+def _refuse_misreadings(weights: Mapping[str, Tensor], arch: Any, candidates: Names) -> dict[str, Tensor]:
+    """ComfyUI tells the models that have the same shapes by their dtype, or not at all."""
+    is_half = any(tensor.dtype == torch.float16 for tensor in weights.values())
+    if arch.latent_channels == 16 and is_half and tuple(candidates) != ("taehv",):
         raise CheckpointError(
             "ComfyUI takes a float16 file of these shapes for HunyuanVideo's tiny model. Save it in float32 or "
             "bfloat16 (--dtype)."
         )
+    if arch.latent_channels == 16 and not is_half and tuple(candidates) == ("taehv",):
+        raise CheckpointError("ComfyUI takes these shapes for Wan's tiny model unless they are float16 (--dtype).")
+    if not arch.trim_if_even or (arch.latent_channels == 32 and not arch.negative_slope):
+        raise CheckpointError("ComfyUI would take this file for another tiny model of the same shapes.")
     return {}
 
 
 class _InComfyUI(InComfyUI):
     """ComfyUI's model has functions that take latents to and from those of the network."""
+
+    def config(self) -> Config:
+        slopes = [layer.negative_slope for layer in self.stock.modules() if isinstance(layer, torch.nn.LeakyReLU)]
+        return {"negative_slope": max(slopes, default=0), "pixel_range": (-1, 1) if slopes else (0, 1)}
 
     def to_ours(self, vae: Any, z: Tensor) -> Tensor:
         return self.stock.process_in(z)
@@ -80,6 +90,6 @@ FAMILY = Family(
     infer=_infer,
     in_comfyui=_InComfyUI,
     comfyui=lambda arch: "taehv",
-    comfyui_extras=_refuse_float16,
+    comfyui_extras=_refuse_misreadings,
     outside_halves=(),
 )

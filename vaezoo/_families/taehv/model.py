@@ -1,15 +1,15 @@
-"""2-D convolutions on each frame, with blocks that also see the frame before. Its latents are normalised ones."""
+"""2-D convolutions on each frame, with blocks that also see the frame before."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
-from ..._arch import Arch, require, require_each, require_widths
+from ..._arch import Arch, require, require_each, require_widths, scaled
 from ..._autoencoder import Autoencoder
 from ..._cache import Cache
-from ..._chunking import Causal, Direction, Timing
+from ..._chunking import Direction, Timing
 from ..._latents import Statistics
 from ..._ops import (
     Block,
@@ -31,36 +31,27 @@ from ..._ops import (
     unfold,
     with_history,
 )
+from ..h3.timing import require_usual_clips
 from ..taesd.model import branch, conv3x3, from_unit_range, limited, to_unit_range
+from .timing import ClipsInOnePass, Grouped, Paired
 
 ENCODER_WIDTH, DECODER_WIDTHS = 64, (256, 128, 64, 64)
 
 
 @dataclass(frozen=True)
-class Grouped(Causal):
-    """The encoder takes whole groups of frames from the first on, and fills the last group by repeating its end."""
-
-    def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
-        if direction == "decode":
-            return super().sizes(direction, frames, first, span)
-        return super().sizes(direction, frames + -frames % self.factor, False, span)
-
-    def output(self, direction: Direction, frames: int, first: bool) -> int:
-        return super().output(direction, frames, first) if direction == "decode" else -(-frames // self.factor)
-
-    def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
-        return super().usable(direction, frames, False, ends)
-
-
-@dataclass(frozen=True)
 class TAEHVArch(Arch):
-    """The author publishes no config. These keys are the arguments of his class, and two more for other widths."""
+    """The author publishes no config. These keys are the arguments of his class, and ours for the variants."""
 
     family = "taehv"
     config_class = "TAEHV"
     variational = False
     takes_clips = has_frame_axis = clamps = True
-    extensions = ("encoder_width", "decoder_widths")
+    extensions = (
+        *("encoder_width", "decoder_widths", "negative_slope", "pixel_range", "trim_if_even", "clip_length"),
+        *("token_drop", "latents_mean", "latents_std", "scaling_factor"),
+    )
+    decisive_keys = ("negative_slope", "pixel_range")
+    unknown_statistics: ClassVar[dict[str, Any]] = {"scaling_factor": None}
 
     latent_channels: int = 16
     patch_size: int = 1
@@ -70,6 +61,18 @@ class TAEHVArch(Arch):
     arch_variant: str | None = None
     encoder_width: int | None = None
     decoder_widths: tuple[int, ...] | None = None
+    negative_slope: float = 0
+    pixel_range: tuple[float, ...] = (0, 1)
+    """Inside the network."""
+    trim_if_even: bool = True
+    """If False, an even number of latent frames keeps the first frames, which are otherwise dropped."""
+    clip_length: int | None = None
+    token_drop: int | None = None
+    """These two select MiniMax H3's lengths."""
+    latents_mean: tuple[float, ...] | None = None
+    latents_std: tuple[float, ...] | None = None
+    scaling_factor: float | None = 1
+    """These three are the large model's, if this one takes its raw latents."""
 
     def check(self) -> None:
         require_widths(latent_channels=self.latent_channels, patch_size=self.patch_size)
@@ -78,6 +81,11 @@ class TAEHVArch(Arch):
         for name in ("encoder_time_downscale", "decoder_time_upscale", "decoder_space_upscale"):
             require_each(name, getattr(self, name), 3)
         require(self.arch_variant is None, f"the arch_variant {self.arch_variant!r} is not supported")
+        require_each("pixel_range", [self.pixel_range], 1, [(0, 1), (-1, 1)])
+        require(0 <= self.negative_slope < 1, f"negative_slope must lie in [0, 1), not {self.negative_slope}")
+        if self.clip_length or self.token_drop:
+            require(self.pixel_range == (0, 1), "clip_length needs the pixel_range [0, 1]")
+            require_usual_clips(self.clip_length, self.token_drop, 2 ** sum(self.encoder_time_downscale))
         restores = all(self.decoder_space_upscale) and sum(self.encoder_time_downscale) == sum(
             self.decoder_time_upscale
         )
@@ -100,7 +108,8 @@ class TAEHVArch(Arch):
 
     @property
     def timing(self) -> Timing:
-        return Grouped(2 ** sum(self.encoder_time_downscale))
+        kind = ClipsInOnePass if self.clip_length else Grouped if self.trim_if_even else Paired
+        return kind(2 ** sum(self.encoder_time_downscale))
 
     def stage_widths(self, direction: Direction) -> Sequence[int]:
         return (
@@ -110,15 +119,18 @@ class TAEHVArch(Arch):
         )
 
     def statistics(self) -> Statistics | None:
-        return Statistics()
+        return scaled(self.scaling_factor, None, self.latents_mean, self.latents_std)
+
+    def activation(self) -> nn.Module:
+        return nn.LeakyReLU(self.negative_slope) if self.negative_slope else nn.ReLU()
 
 
 class Memory(Block):
     """A residual block that sees each frame beside the one before it. Before a clip that is zeros."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, arch: TAEHVArch, width: int) -> None:
         super().__init__()
-        self.conv, self.skip, self.act = branch(2 * width, width, "relu"), nn.Identity(), nn.ReLU()
+        self.conv, self.skip, self.act = branch(2 * width, width, arch.activation), nn.Identity(), arch.activation()
 
     @checkpointed
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -155,12 +167,12 @@ class Grow(Block):
 class Encoder(Block, nn.Sequential):
     def __init__(self, arch: TAEHVArch) -> None:
         width = arch.stage_widths("encode")[0]
-        layers = [conv3x3(3 * arch.patch_size**2, width), nn.ReLU()]
+        layers = [conv3x3(3 * arch.patch_size**2, width), arch.activation()]
         for halves in arch.encoder_time_downscale:
             layers += [
                 Pool(width, 1 + halves),
                 conv3x3(width, width, 2, bias=False),
-                *(Memory(width) for _ in range(3)),
+                *(Memory(arch, width) for _ in range(3)),
             ]
         super().__init__(*layers, conv3x3(width, arch.latent_channels))
 
@@ -177,12 +189,13 @@ class Decoder(Block, nn.Sequential):
 
     def __init__(self, arch: TAEHVArch) -> None:
         widths = arch.stage_widths("decode")[::-1]
-        layers = [nn.Identity(), conv3x3(arch.latent_channels, widths[0]), nn.ReLU()]  # The first stands for the tanh.
+        # The first layer stands for the tanh.
+        layers = [nn.Identity(), conv3x3(arch.latent_channels, widths[0]), arch.activation()]
         for width, narrower, doubles in zip(widths, widths[1:], arch.decoder_time_upscale):
-            layers += [*(Memory(width) for _ in range(3)), nn.Upsample(scale_factor=2)]
+            layers += [*(Memory(arch, width) for _ in range(3)), nn.Upsample(scale_factor=2)]
             layers += [Grow(width, 1 + doubles), conv3x3(width, narrower, bias=False)]
-        super().__init__(*layers, nn.ReLU(), conv3x3(widths[-1], 3 * arch.patch_size**2))
-        self.dropped = 2 ** sum(arch.decoder_time_upscale) - 1
+        super().__init__(*layers, arch.activation(), conv3x3(widths[-1], 3 * arch.patch_size**2))
+        self.timing = arch.timing
 
     @entry_point
     def forward(self, z: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -195,8 +208,8 @@ class Decoder(Block, nn.Sequential):
             # convolution.
             merges = repeats_pixels(self[stage + 3])
             x = run(self[stage + 4], x if merges else run_layer(self[stage + 3], x))
-            if stage == 15 and carry.first:  # No memory block follows, so the clip's first frames are dropped here.
-                x = section(x, 2, self.dropped, x.shape[2])
+            if stage == 15:  # No memory block follows, so the frames before a clip are dropped here.
+                x = section(x, 2, x.shape[2] - self.timing.output("decode", z.shape[2], carry.first), x.shape[2])
             x = conv(self[stage + 5], x, upsample=merges)
         return conv(self[22], run_layer(self[21], x)), carry.cache
 
@@ -209,14 +222,27 @@ class TAEHV(Autoencoder):
         self.encoder, self.decoder = Encoder(arch), Decoder(arch)
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **_: Any) -> Carried:
-        return run_with_cache(self.encoder, fold(to_unit_range(x), Cell(space=self.arch.patch_size)), cache=cache)
+        x = to_unit_range(x) if self.arch.pixel_range == (0, 1) else x
+        patch = Cell(space=self.arch.patch_size)
+        if not self.arch.clip_length:
+            return run_with_cache(self.encoder, fold(x, patch), cache=cache)
+        # Three black frames make each clip whole groups, and no clip sees the one before it.
+        z, carry = (
+            run_with_cache(self.encoder, fold(with_history(x, "zeros", 3), patch), cache=None)[0],
+            Carry(self, cache),
+        )
+        carry.keep("latents", z, 1)  # It only tells that the stream has begun.
+        return z, carry.cache
 
     def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **_: Any) -> Carried:
         y, cache = run_with_cache(self.decoder, z, cache=cache)
-        return from_unit_range(unfold(y, Cell(space=self.arch.patch_size))), cache
+        y = unfold(y, Cell(space=self.arch.patch_size))
+        return from_unit_range(y) if self.arch.pixel_range == (0, 1) else y, cache
 
     def _first_entry(self, direction: Direction) -> tuple[str, int]:
-        return ("4.conv", 2 * self.arch.patch_size) if direction == "encode" else ("3.conv", 1)
+        if direction == "decode":
+            return "3.conv", 1
+        return ("latents", self.arch.spatial_factor) if self.arch.clip_length else ("4.conv", 2 * self.arch.patch_size)
 
     def _end_layers(self, direction: Direction) -> tuple[nn.Module | None, nn.Module | None]:
         half, first = (self.encoder, 0) if direction == "encode" else (self.decoder, 1)

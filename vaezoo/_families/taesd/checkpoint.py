@@ -11,12 +11,13 @@ from torch.nn.functional import pixel_shuffle, pixel_unshuffle
 
 from ..._arch import Arch
 from ..._errors import CheckpointError
+from ..._latents import Statistics
+from ..._registry import record_of
 from ..family import Family, Names, arch_of
 from ..in_comfyui import InComfyUI
-from ..kl.records import RECORDS as KL_RECORDS
 from ..names import Layout, Pair, count, mentions, numbers
 from ..shapes import STAGES, Config, Shapes
-from .model import TAESDArch
+from .model import TAESDArch, VariantArch
 from .records import RECORDS
 
 
@@ -25,7 +26,8 @@ def _locate(names: Names) -> dict[str, str] | None:
     if mentions(names, r"^taesd_(en|de)coder\.\d"):
         return {name: name.removeprefix("taesd_") for name in names}
     if mentions(names, r"^\d+\.conv\.0\.weight$"):
-        return {name: f"{'encoder' if '0.weight' in names else 'decoder'}.{name}" for name in names}
+        encodes = "0.weight" in names or {"1.weight", "3.conv.0.weight", "4.weight"} <= set(names)  # After a shuffle.
+        return {name: f"{'encoder' if encodes else 'decoder'}.{name}" for name in names}
     return None
 
 
@@ -44,7 +46,7 @@ def _joined(names: Names, arch: Arch | None) -> Layout:
     return [[Pair(half, f"taesd_{half}") for half in ("encoder", "decoder")], *_taesd(names, arch)]
 
 
-def _comfyui_scalars(weights: Mapping[str, Tensor], candidates: Names) -> dict[str, Tensor]:
+def _comfyui_scalars(weights: Mapping[str, Tensor], arch: Any, candidates: Names) -> dict[str, Tensor]:
     """ComfyUI hands a tiny model raw latents, and keeps in its file the statistics of the model that it previews."""
     previewed = [record.previews[0] for record in RECORDS if record.name in candidates]
     if len(previewed) != 1:
@@ -52,14 +54,15 @@ def _comfyui_scalars(weights: Mapping[str, Tensor], candidates: Names) -> dict[s
         raise CheckpointError(
             f"ComfyUI needs the statistics of the model that this one previews. Load it with like= (--like): {names}."
         )
-    large = arch_of(next(record.config for record in KL_RECORDS if record.name == previewed[0])).to_config()
-    scalars = {"vae_scale": large["scaling_factor"], "vae_shift": large["shift_factor"] or 0.0}
-    return {name: torch.tensor(value, dtype=torch.float32, device="cpu") for name, value in scalars.items()}
+    large = arch_of(record_of(previewed[0]).config).statistics() or Statistics()  # FLUX.2's stay normalised there.
+    shift, std = (torch.tensor(values, dtype=torch.float32, device="cpu") for values in (large.mean, large.std))
+    shape = (-1, 1, 1) if len(shift) > 1 else ()
+    return {"vae_scale": (large.scale / std).reshape(shape), "vae_shift": shift.reshape(shape)}
 
 
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
     first = [t for name, t in tensors.items() if re.fullmatch(r"(en|de)coder\.(layers\.)?\d+\.conv\.0\.weight", name)]
-    return bool(first) and all(t.ndim == 4 and t.shape[0] == t.shape[1] for t in first)
+    return bool(first) and all(t.ndim == 4 and t.shape[1] in (t.shape[0], 1) for t in first)
 
 
 def _half(shapes: Shapes, half: str) -> tuple[list[int], list[int]]:
@@ -71,15 +74,38 @@ def _half(shapes: Shapes, half: str) -> tuple[list[int], list[int]]:
     return convs, [sum(a < k < b for k in blocks) for a, b in itertools.pairwise(convs)]
 
 
-def _infer(shapes: Shapes, base: Config) -> Config:
-    config: Config = {"_class_name": TAESDArch.config_class}
-    blocks_of = {
-        half: [t for name, t in shapes.tensors.items() if re.match(rf"{half}.*\.conv\.0\.weight", name)]
+def _variant_of(shapes: Shapes) -> str | None:
+    blocks = [t for name, t in shapes.tensors.items() if name.endswith(".conv.0.weight")]
+    if mentions(shapes.tensors, r"\.pool\."):
+        return "flux_2"
+    if "encoder.layers.2.bias" in shapes.tensors or (
+        len({len(t) for t in blocks}) > 1 and shapes.has("decoder.layers.28")
+    ):
+        return "f32"
+    widths = [
+        {len(t) for name, t in shapes.tensors.items() if re.match(rf"{half}.*\.conv\.0\.weight", name)}
         for half in STAGES
-    }
-    strided_stem = "encoder.layers.2.bias" in shapes.tensors
-    if strided_stem or any(len({len(t) for t in found}) > 1 for found in blocks_of.values()):
-        raise CheckpointError("is an unsupported autoencoder: a tiny one whose stages differ in width, such as taesana")
+    ]
+    return "f16" if any(len(found) > 1 for found in widths) else None
+
+
+def _infer_variant(shapes: Shapes, variant: str) -> Config:
+    half, area = shapes.halves[0], 4 if variant == "f16" else 1
+    convs = _half(shapes, half)[0]
+    ends = shapes.size(f"{half}.layers.{convs[0]}", 1), shapes.size(f"{half}.layers.{convs[-1]}")
+    pixels, latents = ends if half == "encoder" else ends[::-1]
+    sizes = {"latent_channels": latents, "image_channels": pixels // area}
+    return {"_class_name": VariantArch.config_class, "arch_variant": variant} | sizes
+
+
+def _infer(shapes: Shapes, base: Config) -> Config:
+    if any(tensor.shape[2:] == (7, 7) for tensor in shapes.tensors.values()):
+        raise CheckpointError(
+            "is an unsupported autoencoder: a tiny one with depthwise blocks, such as taeqi2_1_tinier"
+        )
+    if variant := _variant_of(shapes):
+        return _infer_variant(shapes, variant)
+    config: Config = {"_class_name": TAESDArch.config_class}
     for half in shapes.halves:
         convs, blocks = _half(shapes, half)
         first, last = f"{half}.layers.{convs[0]}", f"{half}.layers.{convs[-1]}"
@@ -107,13 +133,13 @@ class _InComfyUI(InComfyUI):
 
 FAMILY = Family(
     name="taesd",
-    archs=(TAESDArch,),
+    archs=(TAESDArch, VariantArch),
     claims=_claims,
     layouts={"taesd": _taesd, "joined": _joined},
     layout_of=lambda names: "diffusers" if mentions(names, r"\.layers\.") else "taesd",
     infer=_infer,
     in_comfyui=_InComfyUI,
-    comfyui=lambda arch: "joined",
+    comfyui=lambda arch: None if getattr(arch, "arch_variant", None) == "f32" else "joined",
     comfyui_extras=_comfyui_scalars,
     outside_halves=(),
     unread=("vae_scale", "vae_shift"),

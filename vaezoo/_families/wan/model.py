@@ -40,6 +40,8 @@ class WanArch(Arch):
     config_class = "AutoencoderKLWan"
     takes_clips = has_frame_axis = True
     clamps = True
+    norm_axes: ClassVar[int] = 3
+    """The axes of length 1 that follow the channels in a norm's weight."""
     unknown_statistics: ClassVar[dict[str, Any]] = {"latents_mean": None, "latents_std": None}
 
     base_dim: int = 96
@@ -140,9 +142,9 @@ class QwenImageArch(WanArch):
 class Residual(Block):
     def __init__(self, arch: WanArch, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1 = PixelNorm(inputs)
+        self.norm1 = PixelNorm(inputs, arch.norm_axes)
         self.conv1 = arch.convolution(inputs, outputs, 3, 3)
-        self.norm2 = PixelNorm(outputs)
+        self.norm2 = PixelNorm(outputs, arch.norm_axes)
         self.conv2 = arch.convolution(outputs, outputs, 3, 3)
         self.nonlinearity, self.dropout = nn.SiLU(), nn.Dropout(arch.dropout)
         self.conv_shortcut = arch.convolution(inputs, outputs, 1, 1) if inputs != outputs else nn.Identity()
@@ -302,7 +304,7 @@ class Encoder(Block):
             if temporal is not None:
                 self.down_blocks.append(Downsample(arch, width, temporal))
         self.mid_block = Middle(arch, widths[-1])
-        self.norm_out, self.nonlinearity = PixelNorm(widths[-1]), nn.SiLU()
+        self.norm_out, self.nonlinearity = PixelNorm(widths[-1], arch.norm_axes), nn.SiLU()
         self.conv_out = arch.convolution(widths[-1], 2 * arch.z_dim, 3, 3)
 
     @entry_point
@@ -322,7 +324,7 @@ class Decoder(Block):
         inputs = [widths[0], *(width if arch.is_residual else width // 2 for width in widths)]
         flags = (*arch.temperal_downsample[::-1], None)
         self.up_blocks = nn.ModuleList(stage(arch, *sizes) for sizes in zip(inputs, widths, flags))
-        self.norm_out, self.nonlinearity = PixelNorm(widths[-1]), nn.SiLU()
+        self.norm_out, self.nonlinearity = PixelNorm(widths[-1], arch.norm_axes), nn.SiLU()
         self.conv_out = arch.convolution(widths[-1], arch.out_channels, 3, 3)
 
     @entry_point

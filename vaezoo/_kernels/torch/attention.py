@@ -43,16 +43,16 @@ def attention(x: Tensor, *, keys: Tensor, values: Tensor, across_frames: bool) -
         for t in range(queries.shape[1]):
             seen = keys.shape[1] - queries.shape[1] + t + 1
             k, v = (whole[:, :seen].flatten(1, 2).unsqueeze(1) for whole in (keys, values))
-            results.append(_attend(queries[:, t : t + 1], k, v))
+            results.append(attend(queries[:, t : t + 1], k, v))
         y = results[0] if len(results) == 1 else torch.cat(results, 1)
     else:
         q, k, v = (whole.flatten(0, 1).unsqueeze(1) for whole in (queries, keys, values))
-        y = _attend(q, k, v)
+        y = attend(q, k, v)
     return channels_second(y.reshape(x.shape[0], *x.shape[2:], -1))
 
 
 @as_one_call  # Other libraries replace torch's attention.
-def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     if not is_traced() and is_transformed():  # The fused kernels have no forward derivative.
         return (queries @ keys.mT / queries.shape[-1] ** 0.5).softmax(-1) @ values
     if (
@@ -63,7 +63,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return counting.FusedAttention.apply(queries, keys, values)
     if not is_eager(queries) or _has_fused_kernel(queries, keys, values):
         return F.scaled_dot_product_attention(queries, keys, values)
-    groups = queries.split(max(1, MAX_SCORES // (len(keys) * keys.shape[2])), 2)
+    groups = queries.split(max(1, MAX_SCORES // math.prod(keys.shape[:3])), 2)
     results = [F.scaled_dot_product_attention(group, keys, values) for group in groups]
     return results[0] if len(results) == 1 else torch.cat(results, 2)
 

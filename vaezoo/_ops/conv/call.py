@@ -107,7 +107,8 @@ class ConvCall(NamedTuple):
     def prepared(self, kernel: ConvKernel, weight: Tensor) -> Any:
         """The layer's `weight` as `kernel` takes it."""
         spec = kernel.spec
-        if not spec.prepacked and (scope.current().prepared is None or self.lone_frame is not None):
+        is_kept = scope.current().prepared is not None and self.lone_frame is None and isinstance(self.layer, nn.Module)
+        if not spec.prepacked and not is_kept:
             return _prepare(kernel, self.lone_frame, self.scale, weight)
         prepare = functools.partial(_prepare, kernel, self.lone_frame, self.scale)
         keeping = packing.prepared if spec.prepacked else packing.prepared_in_call

@@ -62,6 +62,27 @@ def conv(
     return y
 
 
+class _Computed:
+    """In the place of a layer whose weight was computed from those of others."""
+
+    bias, groups, stride = None, 1, (1, 1, 1)
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def parameters(self) -> list[Tensor]:
+        return [self.weight]
+
+
+def conv_with(weight: Tensor, x: FeatureMap, pad: Pad) -> FeatureMap:
+    """A 3-D convolution without a bias, with zeros around each frame and none in time."""
+    if (graph := graph_of(x)) is not None:
+        graph.resident += weight.nbytes
+    return _convolve(
+        ConvCall(_Computed(weight), pad, ("zeros", "zeros"), False, None, packable=False).wrapped(graph), x
+    )
+
+
 def stands_in_for(layer: nn.Module, x: FeatureMap) -> bool:
     """True if our kernels compute `layer`, with its LoRA if it has one, instead of calling it."""
     base, adapters = base_of(layer), adapters_of(layer)

@@ -1,0 +1,1 @@
+"""MiniMax H3's video autoencoder, and its two variants for pictures."""

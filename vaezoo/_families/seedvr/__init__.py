@@ -1,0 +1,1 @@
+"""SeedVR's and SeedVR2's video autoencoder."""
