@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree
 
 import vaezoo
+from tests.entries import ENTRIES
 from tests.spies import Operations
 from tests.zoo import close, every_causal, every_family, every_model, latents, noise, pixels, small
 
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @given(frames=st.integers(1, 20), height=st.integers(1, 21), width=st.integers(1, 21))
 def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
     vae = small(kind)
-    height, width = (n + 4 * (kind == "ltx2") for n in (height, width))  # Reflection needs two latent pixels.
+    height, width = (n + vae.spatial_factor * (ENTRIES[kind].least_side - 1) for n in (height, width))
     x = noise(1, vae.pixel_channels, *[frames] * vae.causal, height, width)
     z = vae.encode(x, pad=True).mode()
     assert z.shape == vae.latent_shape(x.shape, pad=True)

@@ -2,11 +2,12 @@
 
 import pytest
 
+from tests.entries import ENTRIES
 from tests.zoo import WIDE, both_ways, input_for, on, small, smallest
 from vaezoo._bands import schedule
 
 
-@on("kl", "cogvideox", "wan", "dc", "hunyuan15")
+@on("kl", "cogvideox", "wan", "dc", *(kind for kind in WIDE if ENTRIES[kind].cache_growth), "seedvr")
 @both_ways
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 
 import vaezoo
 from tests.checkpoints.test_loading import GUESSABLE, same_weights, written
-from tests.zoo import FAMILIES, SMALL, close, latents, on, oracle, small
+from tests.entries import ENTRIES
+from tests.zoo import FAMILIES, close, latents, on, oracle, small
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main
 
@@ -112,25 +113,14 @@ def test_every_float8_is_saved_and_read(dtype, tmp_path):
     same_weights(vaezoo.load(tmp_path / "a.safetensors"), vae.to(dtype).float())
 
 
-@on(*(kind for kind in FAMILIES if kind != "dc"))
+@on(*(kind for kind in FAMILIES if ENTRIES[kind].comfyui_tensor))
 def test_the_layout_for_comfyui_has_the_names_that_it_looks_for(kind, tmp_path, monkeypatch):
     vae = small(kind)
-    vae._candidates = (name := SMALL[kind][0],)
+    vae._candidates = (name := ENTRIES[kind].name,)
     monkeypatch.setitem(RECORDS, name, replace(RECORDS[name], config=vae.arch.to_config()))  # As if it were published.
     vaezoo.save(vae, tmp_path / "a.safetensors", layout="comfyui", dtype=torch.bfloat16)
-    marks = {
-        "kl": "decoder.mid.block_1.conv1.weight",
-        "wan": "decoder.middle.0.residual.0.gamma",
-        "qwen21": "decoder.middle.0.residual.0.gamma",
-        "cogvideox": "decoder.mid_block.resnets.0.norm1.conv_y.conv.weight",
-        "taesd": "taesd_decoder.1.weight",
-        "taehv": "decoder.22.bias",
-        "ltx": "decoder.up_blocks.0.res_blocks.0.conv1.conv.weight",
-        "hunyuan": "decoder.mid.block_1.conv1.conv.weight",
-        "hunyuan15": "decoder.mid.block_1.norm1.gamma",
-    }
     with safe_open(tmp_path / "a.safetensors", "pt") as file:
-        assert file.get_tensor(marks[kind]).dtype == torch.bfloat16
+        assert file.get_tensor(ENTRIES[kind].comfyui_tensor).dtype == torch.bfloat16
     same_weights(vaezoo.load(tmp_path / "a.safetensors", dtype=torch.bfloat16), vae.bfloat16())
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import vaezoo
 from tests.families.test_parity import OPTIONS
 from tests.processes import python
-from tests.zoo import cases, close, latents, oracle, pixels, small
+from tests.zoo import FAMILIES, cases, close, latents, on, oracle, pixels, small
 from vaezoo._families.family import families
 
 LAYOUTS = {name: list(family.layouts) for name, family in families().items()}
@@ -159,9 +159,7 @@ def test_float8_and_mixed_names_load(kl, tmp_path):
     assert vaezoo.load(tmp_path / "a.safetensors", dtype="auto").dtype == torch.float8_e4m3fn
 
 
-@pytest.mark.parametrize(
-    "kind", cases(["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "qwen21", "ltx", "hunyuan", "hunyuan15"])
-)
+@on(*(kind for kind in FAMILIES if not kind.startswith("tae")), "flux2", "wan22", "dc-bn")
 def test_half_a_model_does_its_half(kind, tmp_path, no_grad):
     vae = small(kind, **({"decoder_block_out_channels": (4, 8, 8)} if kind == "flux2" else {}))
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
@@ -284,9 +282,7 @@ def test_wrong_arguments_are_named(kl, tmp_path):
             vaezoo.load(kl.state_dict(), **options)
 
 
-@pytest.mark.parametrize(
-    "kind", ["flux2", "wan", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15"]
-)
+@on(*FAMILIES, "flux2", "wan22", "dc-bn")
 def test_a_damaged_state_dict_gives_a_right_model_or_a_checkpoint_error(kind, tmp_path, recwarn, no_grad):
     vae = small(kind)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}

@@ -16,23 +16,25 @@ import vaezoo
 import vaezoo.comfyui
 from tests.comfyui import stand_in
 from tests.conftest import ROOT
+from tests.entries import ENTRIES
 from tests.media import vaezoo_command
-from tests.zoo import SMALL, close, noise, small
+from tests.zoo import FAMILIES, close, noise, small
 from vaezoo._families.family import families
 from vaezoo._measure import peak_memory
 
 REAL = os.environ.get("COMFYUI")
 KINDS = {
-    SMALL[kind][0]: kind for kind in ("kl", "flux2", "wan", "wan22", "cogvideox", "ltx", "ltx2", "hunyuan", "hunyuan15")
+    ENTRIES[kind].name: kind
+    for kind in (*(kind for kind in FAMILIES if ENTRIES[kind].comfyui_tensor), "flux2", "wan22", "ltx2")
+    if not kind.startswith("tae") and kind != "qwen21"
 }
-GROUPED, IN_32_GROUPS = (
-    ("kl", "flux2", "cogvideox", "hunyuan"),
-    {"block_out_channels": (32,) * 3, "norm_num_groups": 32},
-)
+"""ComfyUI 0.33 lacks Qwen-Image 2.1, and the stand-in lacks the tiny models' wrappers."""
+IN_32_GROUPS = {"block_out_channels": (32,) * 3, "norm_num_groups": 32}
 """Shapes do not show the groups, and ComfyUI always has 32."""
-ONLY_IN_THE_REAL_ONE = ["flux1-vae", "qwen-image-layered-vae", "taesd", "taef1", "taew2.1"]
-CUTS_CLIPS_ITSELF = ("cogvideox-5b-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae")
-"""ComfyUI departs from the authors on clips of these, so only one frame is compared with it."""
+ONLY_IN_THE_REAL_ONE = [
+    *("flux1-vae", "qwen-image-layered-vae", "taesd", "taef1", "taef2"),
+    *("taew2.1", "lighttaew2.2", "lighttaehy1.5", "taeltx2", "taeh3"),
+]
 
 
 @pytest.fixture
@@ -60,10 +62,11 @@ def loaded(comfy, tmp_path):
 
     def load(name):
         torch.manual_seed(0)
-        vae, path = (
-            vaezoo.create(name) if REAL else small(KINDS[name], **(IN_32_GROUPS if KINDS[name] in GROUPED else {})),
-            tmp_path / "vae.safetensors",
-        )
+        kind, path = KINDS.get(name), tmp_path / "vae.safetensors"
+        if REAL:
+            vae = vaezoo.create(name)
+        else:
+            vae = small(kind, **(IN_32_GROUPS if "norm_num_groups" in ENTRIES[kind].config else {}))
         for key, tensor in vae.state_dict().items():
             if key.endswith(("_mean", "_std", "_var")):
                 tensor.uniform_(0.5, 1.5)
@@ -98,7 +101,8 @@ def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
     stock = loaded(name)
     vae = vaezoo.comfyui.swap(stock)
     assert vae is not stock
-    for frames in (1,) if REAL and name in CUTS_CLIPS_ITSELF else (1, 2) if stock.latent_dim == 2 else (1, 11, 23):
+    departs = REAL and name in KINDS and not ENTRIES[KINDS[name]].exact_in_comfyui_on_clips
+    for frames in (1,) if departs else (1, 2) if stock.latent_dim == 2 else (1, 11, 23):
         pixels = picture(frames, channels=4 if "layered" in name else 3)
         z = stock.encode(pixels)
         close(vae.encode(pixels), z, 1e-4)

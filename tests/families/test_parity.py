@@ -72,7 +72,6 @@ def test_small_models_match_diffusers(kind, options):
     vae = small(kind, **options)
     theirs = oracle(vae)
     theirs.use_framewise_encoding = theirs.use_framewise_decoding = False
-    theirs.use_slicing = kind == "hunyuan15"  # It cannot take a batch.
     timesteps = [torch.tensor([0.05, 0.3])] * getattr(vae.arch, "timestep_conditioning", False)
     for frames, latent_frames in [(1, 1), (17, 5)] if vae.causal else [(1, 1)]:
         x, z = pixels(vae, frames), latents(vae, latent_frames)
@@ -96,10 +95,10 @@ def test_cogvideox_decodes_any_length_as_diffusers_does(frames, no_grad):
     close(vae.decode(z), oracle(vae).decode(z).sample)
 
 
-@pytest.mark.parametrize("kind", ["kl", "wan22", "cogvideox", "dc-bn", "ltx-strided", "ltx2", "hunyuan", "hunyuan15"])
+@pytest.mark.parametrize("kind", [kind for kind in IN_DIFFUSERS if kind != "taesd"])
 def test_gradients_match_diffusers(kind):
     vae = small(kind).train()
-    theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17, batch=1 if kind == "hunyuan15" else 2)
+    theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17)
     loss_of(vae(x)[0]).backward()
     loss_of(theirs(x).sample).backward()
     same_gradients(gradients(vae), gradients(theirs))

@@ -138,7 +138,7 @@ def test_wide_models_match_diffusers_through_each_processors_kernels(kind, featu
     processor(features)
     vae = small(kind, **WIDE[kind])
     # Winograd is chosen only if its transformed weights are no larger than the largest activation or weight.
-    x = pixels(vae, 9, batch=1, latent=(11, 12) if kind == "hunyuan15" else (7, 6) if vae.causal else (17, 19))
+    x = pixels(vae, 9, batch=1, latent=(11, 12) if vae.arch.timing.grows else (7, 6) if vae.causal else (17, 19))
     with torch.no_grad():
         encoded = oracle(vae).encode(x)[0]
         expected = decoded_by_diffusers(vae, encoded.mode() if vae.arch.variational else encoded)

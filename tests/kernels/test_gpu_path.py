@@ -7,6 +7,7 @@ import torch
 
 import vaezoo
 from benchmarks import gradients, host, rows, traffic
+from tests.entries import ENTRIES
 from tests.processes import python
 from tests.spies import Graphs, Operations
 from tests.zoo import every_model, latents, least, pixels, small
@@ -53,9 +54,7 @@ def test_convolutions_are_channels_last_without_bias_and_nothing_waits_or_copies
     assert not seen.count("constant_pad_nd") + seen.count("_local_scalar_dense")
     joined = {part.shape[-2:] for name, args in seen.calls if name == "cat" for part in args[0] if part.numel() >= 512}
     # At latent size, LTX repeats its one variance channel, and HunyuanVideo joins the attention of its frames.
-    assert joined == {"ltx": {(16, 16)}, "hunyuan": {(16 * 16, 16)}, "hunyuan15": {(16 * 16, 32)}}.get(
-        vae.arch.family, set()
-    )
+    assert joined == ENTRIES[kind].joins_by_cat
 
 
 def test_a_gpu_takes_bands_only_when_memory_demands_them(no_grad):

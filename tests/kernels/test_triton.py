@@ -9,6 +9,7 @@ import vaezoo
 from tests.spies import Operations
 from tests.zoo import (
     DEVICE,
+    FAMILIES,
     cases,
     close,
     gradients,
@@ -225,7 +226,7 @@ def both_backends(run):
     return results
 
 
-@on("dc", "ltx-strided", "hunyuan15", "kl", "wan22", "taesd", "cogvideox", "dc-bn", "qwen21", "taehv", "ltx", "hunyuan")
+@on(*FAMILIES, "ltx-strided", "wan22", "dc-bn")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
     batch = 1 if vae.causal and kind != "wan22" else 2  # The interpreter runs each program in Python.

@@ -87,11 +87,12 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
-@on("qwen21", "hunyuan", "ltx", "hunyuan15")
+@on(*(kind for kind in FAMILIES if kind not in ("wan", "cogvideox")))
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
-    for frames in {"ltx": (13, 17), "hunyuan15": (4, 7), "hunyuan": (5, 8)}.get(kind, (1, 1)):
+    period = 3 if vae.arch.usual_window else 2 * vae.arch.timing.later("decode")
+    for frames in (settled(vae, 2 + 2 * period), settled(vae, 2 + 3 * period)):
         z = latents(vae, frames, batch=1, latent=(2, 3))
         close(vae.decode(z, window=vae.arch.usual_window), plain.decode(z, window=vae.arch.usual_window))
         counts.append(len(graphs.sizes))
@@ -110,7 +111,7 @@ def test_a_compiled_call_with_a_budget_works_or_says_why_not(no_grad):
         torch.compile(vae.decode, fullgraph=True, backend="eager")(z, max_memory=budget)
 
 
-@on("kl", "cogvideox", "dc", "wan", "wan22", "qwen21", "taesd", "taehv", "ltx", "hunyuan", "hunyuan15")
+@on(*FAMILIES, "wan22")
 @pytest.mark.slow
 def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
     import onnxruntime

@@ -6,10 +6,10 @@ import torch
 
 import vaezoo
 from benchmarks import contenders, memory, rows
+from tests.entries import ENTRIES
 from tests.spies import Operations
 from tests.zoo import (
     FAMILIES,
-    SMALL,
     WIDE,
     both_ways,
     call,
@@ -41,8 +41,8 @@ FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
 @pytest.mark.parametrize(
     ("kind", "direction"),
-    [(kind, "decode") if kind in FAMILIES else case(kind, "decode") for kind in SMALL]
-    + [case(kind, "encode") for kind in SMALL],
+    [(kind, "decode") if kind in FAMILIES else case(kind, "decode") for kind in ENTRIES]
+    + [case(kind, "encode") for kind in ENTRIES],
 )
 def test_every_budget_gives_the_plain_values(kind, direction):
     vae = small(kind)
@@ -130,7 +130,7 @@ def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
         working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in lengths
     )
     # Attention's keys and values are there as the old cache, as the new one, and as tokens.
-    attention = 3 * 2 * 32 * 4 * 4 * 4 * (lengths[1] - lengths[0]) * (kind == "hunyuan15")
+    attention = 3 * ENTRIES[kind].cache_growth * 4 * 4 * 4 * (lengths[1] - lengths[0])
     assert long <= 1.05 * short + attention
 
 
@@ -186,7 +186,7 @@ def test_gradients_survive_a_budget(kind):
     ("kind", "wrap"),
     cases(
         [
-            *((kind, "both") for kind in ("kl", "wan22", "cogvideox", "dc", "ltx2", "hunyuan15")),
+            *((kind, "both") for kind in (*FAMILIES, "wan22", "ltx2") if not small(kind).arch.tiled),
             *((kind, wrap) for kind in ("kl", "ltx2") for wrap in ("width", "height")),
         ]
     ),

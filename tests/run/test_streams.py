@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 import vaezoo
+from tests.entries import ENTRIES
 from tests.zoo import close, every_causal, every_model, latents, pixels, settled, small
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-freely_cut = pytest.mark.parametrize("kind", ["wan", "wan22", "taehv", "ltx", "ltx-strided", "ltx2", "hunyuan15"])
+freely_cut = pytest.mark.parametrize("kind", [kind for kind, entry in ENTRIES.items() if entry.steps == "any"])
 
 
 def stream(step, x, sizes, **options):

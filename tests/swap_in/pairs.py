@@ -4,7 +4,8 @@ import diffusers
 import pytest
 
 import vaezoo.diffusers as ours
-from tests.zoo import FAMILIES, IN_DIFFUSERS, SMALL, oracle, small
+from tests.entries import ENTRIES
+from tests.zoo import FAMILIES, IN_DIFFUSERS, oracle, small
 from vaezoo._registry import RECORDS
 
 CURRENT = not diffusers.__version__.startswith("0.3")
@@ -13,7 +14,7 @@ CURRENT = not diffusers.__version__.startswith("0.3")
 
 def present(*wanted):
     """Those that this version of diffusers has."""
-    return [kind for kind in wanted if hasattr(diffusers, RECORDS[SMALL[kind][0]].config["_class_name"])]
+    return [kind for kind in wanted if hasattr(diffusers, RECORDS[ENTRIES[kind].name].config["_class_name"])]
 
 
 def kinds(*wanted):
@@ -24,9 +25,7 @@ every_model, every_family = kinds(*IN_DIFFUSERS), kinds(*FAMILIES)
 
 
 def stock(kind, **overrides):
-    theirs = oracle(small(kind, **overrides))
-    theirs.use_slicing = kind == "hunyuan15"  # It cannot take a batch.
-    return theirs
+    return oracle(small(kind, **overrides))
 
 
 def pair(kind, **overrides):

@@ -17,12 +17,13 @@ from torch.utils import _pytree
 
 import vaezoo
 import vaezoo.diffusers as ours
+from tests.entries import ENTRIES
 from tests.spies import Graphs
 from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, present, timestep_for
 from tests.zoo import (
     FAMILIES,
+    IN_DIFFUSERS,
     close,
-    fewest_stages,
     gradients,
     latents,
     loss_of,
@@ -238,7 +239,7 @@ def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     assert not torch.allclose(expected, plain, atol=1e-3)
 
 
-@kinds("kl", "qwen", "wan22", "cogvideox", "dc", "ltx", "hunyuan15")
+@kinds(*(kind for kind in IN_DIFFUSERS if kind in FAMILIES and kind not in ("taesd", "h3")), "qwen", "wan22")
 @given(size=st.integers(2, 40), stride=st.integers(9, 50), height=st.integers(1, 7), spare=st.integers(0, 3))
 def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, height, spare, no_grad):
     mine = pair(kind)[0]
@@ -293,7 +294,7 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""
     torch.compiler.reset()
-    mine, graphs = pair(kind, **fewest_stages(kind))[0], Graphs()
+    mine, graphs = pair(kind, **ENTRIES[kind].fewest)[0], Graphs()
     x, z, options = pixels(mine, 1), latents(mine, 1), {"fullgraph": True, "backend": graphs}
     if name == "forward":
         close(torch.compile(mine, **options)(x).posterior.mode(), mine(x).posterior.mode())
@@ -318,7 +319,7 @@ def test_one_switch_bounds_the_memory(kind, no_grad):
         mine.decode(z)
 
 
-@kinds("kl", "wan22", "cogvideox", "dc", "dc-bn", "taesd", "ltx", "hunyuan", "hunyuan15")
+@kinds(*FAMILIES, "wan22", "dc-bn")
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
