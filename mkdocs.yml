@@ -4,7 +4,9 @@ nav:
   - index.md
   - Recipes:
       - recipes/speed-up.md
+      - recipes/comfyui.md
       - recipes/long-video.md
+      - recipes/pixel-loss.md
       - recipes/previews.md
       - recipes/cache-latents.md
       - recipes/finetune.md

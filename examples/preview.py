@@ -1,8 +1,6 @@
 """Show each step of a diffusers pipeline through a tiny decoder.
 
     python examples/preview.py stable-diffusion-v1-5/stable-diffusion-v1-5 sd15-vae "a cat" steps/
-
-A tiny decoder takes normalised latents, which are what a pipeline works on, so they go to it as they are.
 """
 
 import argparse
@@ -12,21 +10,16 @@ from typing import Any
 
 import diffusers
 import torch
-from einops import rearrange
 
 import vaezoo
 import vaezoo.data
 
 
-def previewer(tiny: vaezoo.Autoencoder, folder: Path, height: int) -> Callable[..., dict[str, Any]]:
+def previewer(tiny: vaezoo.Autoencoder, folder: Path, side: int) -> Callable[..., dict[str, Any]]:
     """A `callback_on_step_end` that writes a picture of each step. Of a video, that is the first frame."""
 
     def write_preview(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        latents = tensors["latents"][:1]
-        if latents.ndim == 3:  # FLUX.1 and Qwen-Image pack each 2×2 patch into one token.
-            latents = rearrange(
-                latents, "b (h w) (c i j) -> b c (h i) (w j)", h=height // (2 * tiny.spatial_factor), i=2, j=2
-            )
+        latents = tiny.denormalize(tensors["latents"][:1], size=(side, side))
         vaezoo.data.write(
             folder / f"step-{step:03}.png", tiny.decode(latents[:, :, 0] if latents.ndim == 5 else latents)[0]
         )

@@ -9,7 +9,7 @@ class Entry:
     """The published model that it is a small copy of."""
     config: dict
     wide: dict | None = None
-    """Widths at which the CPU's kernels pack weights. Only a family's first entry has them, and every law runs on it."""
+    """Widths at which the CPU's kernels pack weights. Every law runs on the one entry of a family that has them."""
     fewest: dict = field(default_factory=dict)
     """One of each block, for tests whose time goes into compiling."""
     comfyui_tensor: str | None = None
@@ -22,6 +22,9 @@ class Entry:
     """The values that each latent position adds to its cache for good."""
     in_diffusers: bool = True
     diffusers_takes_batches: bool = True
+    fewest_latent_frames_in_diffusers: int = 1
+    pixel_statistics: tuple | None = None
+    """The means and deviations that standardise pixels in [0, 1], if diffusers' class takes and gives those."""
     exact_in_comfyui_on_clips: bool = True
     joins_by_cat: frozenset = frozenset()
     """The sides of the tensors, all of latent size, that it copies with `cat` on a GPU, for 16×16 latents."""
@@ -106,6 +109,7 @@ H3 = KL | {
 H3_FEWEST = {"block_out_channels": (8, 8), "decoder_num_layers": 1} | dict.fromkeys(
     ("spatial_downsample_factors", "temporal_downsample_factors"), (2, 2)
 )
+H3_TRAITS = {"least_side": 2, "pixel_statistics": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 
 ENTRIES = {
     "kl": Entry("sd15-vae", KL, KL_WIDE, KL_FEWEST, "decoder.mid.block_1.conv1.weight"),
@@ -205,7 +209,16 @@ ENTRIES = {
         steps="any",
         in_diffusers=False,
     ),
-    "h3": Entry("minimax-h3-vae", H3, KL_WIDE, H3_FEWEST, "decoder.x_embedder.weight", steps="any", least_side=2),
-    "h3-image": Entry("minimax-h3-image-vae", H3, fewest=H3_FEWEST, least_side=2),
-    "h3-pruna": Entry("p-h3-image-vae", H3, fewest=H3_FEWEST, least_side=2),
+    "h3": Entry(
+        "minimax-h3-vae",
+        H3,
+        KL_WIDE,
+        H3_FEWEST,
+        "decoder.x_embedder.weight",
+        steps="any",
+        fewest_latent_frames_in_diffusers=3,
+        **H3_TRAITS,
+    ),
+    "h3-image": Entry("minimax-h3-image-vae", H3, fewest=H3_FEWEST, **H3_TRAITS),
+    "h3-pruna": Entry("p-h3-image-vae", H3, fewest=H3_FEWEST, **H3_TRAITS),
 }

@@ -18,10 +18,11 @@ import torch
 import vaezoo
 from benchmarks import report
 from tests.conftest import ROOT
+from tests.entries import KL
 from tests.media import pan, photo, vaezoo_command, write_video
 from tests.processes import python
 from tests.swap_in import test_pipelines as pipelines
-from tests.zoo import KL, least, small
+from tests.zoo import least, small
 from vaezoo._cli.arguments import parser
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main as convert

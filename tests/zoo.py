@@ -91,10 +91,29 @@ def oracle(vae):
     return model.eval()
 
 
+def _pixel_map(vae, x):
+    """The scale and the shift that take our pixels to those of diffusers' class."""
+    if (statistics := ENTRIES[vae.arch.family].pixel_statistics) is None:
+        return 1, 0
+    mean, std = (x.new_tensor(values).view(-1, *[1] * (x.ndim - 2)) for values in statistics)
+    return 0.5 / std, (0.5 - mean) / std
+
+
+def to_diffusers(vae, x):
+    scale, shift = _pixel_map(vae, x)
+    return x * scale + shift
+
+
+def from_diffusers(vae, y):
+    scale, shift = _pixel_map(vae, y)
+    return (y - shift) / scale
+
+
 def decoded_by_diffusers(vae, z):
     theirs = oracle(vae).to(z.dtype)
     theirs.use_framewise_decoding = False
-    return theirs.decode(z, *[z.new_zeros(len(z))] * getattr(vae.arch, "timestep_conditioning", False)).sample
+    timesteps = [z.new_zeros(len(z))] * getattr(vae.arch, "timestep_conditioning", False)
+    return from_diffusers(vae, theirs.decode(z, *timesteps).sample)
 
 
 def settled(vae, frames=3):

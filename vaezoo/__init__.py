@@ -17,7 +17,7 @@ if _TYPE_CHECKING:
     from ._saving import save
     from .data._dataset import LatentDataset
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Autoencoder",
     "BudgetError",

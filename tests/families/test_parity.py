@@ -3,7 +3,20 @@
 import pytest
 import torch
 
-from tests.zoo import IN_DIFFUSERS, close, gradients, latents, loss_of, oracle, pixels, same_gradients, small
+from tests.entries import ENTRIES
+from tests.zoo import (
+    IN_DIFFUSERS,
+    close,
+    from_diffusers,
+    gradients,
+    latents,
+    loss_of,
+    oracle,
+    pixels,
+    same_gradients,
+    small,
+    to_diffusers,
+)
 
 ATTENDING = {
     "down_block_types": ("DownEncoderBlock2D", "AttnDownEncoderBlock2D", "AttnDownEncoderBlock2D"),
@@ -73,11 +86,14 @@ def test_small_models_match_diffusers(kind, options):
     theirs = oracle(vae)
     theirs.use_framewise_encoding = theirs.use_framewise_decoding = False
     timesteps = [torch.tensor([0.05, 0.3])] * getattr(vae.arch, "timestep_conditioning", False)
-    for frames, latent_frames in [(1, 1), (17, 5)] if vae.causal else [(1, 1)]:
+    for frames, latent_frames in (
+        [(1, ENTRIES[kind].fewest_latent_frames_in_diffusers), (17, 5)] if vae.causal else [(1, 1)]
+    ):
         x, z = pixels(vae, frames), latents(vae, latent_frames)
         with torch.no_grad():
             torch.manual_seed(5)
-            encoded, decoded = theirs.encode(x)[0], theirs.decode(z, *timesteps).sample
+            encoded = theirs.encode(to_diffusers(vae, x))[0]
+            decoded = from_diffusers(vae, theirs.decode(z, *timesteps).sample)
         for recording in (False, True):  # In bands, and whole.
             with torch.set_grad_enabled(recording):
                 posterior = vae.encode(x)
@@ -100,7 +116,7 @@ def test_gradients_match_diffusers(kind):
     vae = small(kind).train()
     theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17)
     loss_of(vae(x)[0]).backward()
-    loss_of(theirs(x).sample).backward()
+    loss_of(from_diffusers(vae, theirs(to_diffusers(vae, x)).sample)).backward()
     same_gradients(gradients(vae), gradients(theirs))
 
 

@@ -21,6 +21,7 @@ from tests.zoo import (
     oracle,
     pixels,
     small,
+    to_diffusers,
 )
 from vaezoo._kernels.convolution import ConvSpec
 from vaezoo._kernels.cpu import matmul, onednn, upsampler, winograd
@@ -140,7 +141,7 @@ def test_wide_models_match_diffusers_through_each_processors_kernels(kind, featu
     # Winograd is chosen only if its transformed weights are no larger than the largest activation or weight.
     x = pixels(vae, 9, batch=1, latent=(11, 12) if vae.arch.timing.grows else (7, 6) if vae.causal else (17, 19))
     with torch.no_grad():
-        encoded = oracle(vae).encode(x)[0]
+        encoded = oracle(vae).encode(to_diffusers(vae, x))[0]
         expected = decoded_by_diffusers(vae, encoded.mode() if vae.arch.variational else encoded)
     for recording in (False, True):
         with torch.set_grad_enabled(recording), Operations() as seen:

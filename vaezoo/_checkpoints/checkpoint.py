@@ -197,8 +197,8 @@ def _refuse_guessing(arch: Arch, given: Mapping[str, Any]) -> None:
         k for k in arch.decisive_keys if k not in given and len({getattr(a, k) for a in alike.values()}) > 1
     ]:
         raise CheckpointError(
-            f"could be any of {', '.join(alike)}, which differ in {' and '.join(open_keys)}. Neither its tensors nor its "
-            "name tell which. Pass like="
+            f"could be any of {', '.join(alike)}, which differ in {' and '.join(open_keys)}. Neither its tensors nor "
+            "its name tell which. Pass like="
         )
 
 

@@ -40,7 +40,7 @@ from .transformer import Decoder
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 """The network's pixels are those in [0, 1], normalised by these."""
 _LEAD = 3
-"""The frames before the one that a clip's first latent frame stands for. The decoder gives them, and nothing uses them."""
+"""The unused frames that the decoder gives before the one that a clip's first latent frame stands for."""
 
 
 class Settings(NamedTuple):

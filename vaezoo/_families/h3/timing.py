@@ -54,7 +54,7 @@ class Clips(Timing):
 
 @dataclass(frozen=True)
 class Windows(Clips):
-    """The decoder takes windows of 7 latent frames that begin 5 apart, and blends the 5 frames that two of them share."""
+    """The decoder takes windows of 7 latent frames that begin 5 apart, and blends the 5 frames that two share."""
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
         if direction == "encode":

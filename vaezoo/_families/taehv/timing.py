@@ -25,7 +25,7 @@ class Grouped(Causal):
 
 @dataclass(frozen=True)
 class Paired(Grouped):
-    """As in CogVideoX, an even number of latent frames keeps its first frames. The first chunk has the clip's parity."""
+    """As in CogVideoX, an even count of latent frames keeps its first frames. The first chunk has that parity."""
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
         if direction == "encode":
