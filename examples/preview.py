@@ -1,6 +1,6 @@
 """Show each step of a diffusers pipeline through a tiny decoder.
 
-    python examples/preview.py stable-diffusion-v1-5/stable-diffusion-v1-5 sd15-vae "a cat" steps/
+python examples/preview.py stable-diffusion-v1-5/stable-diffusion-v1-5 sd15-vae "a cat" steps/
 """
 
 import argparse

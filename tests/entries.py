@@ -25,7 +25,8 @@ class Entry:
     fewest_latent_frames_in_diffusers: int = 1
     pixel_statistics: tuple | None = None
     """The means and deviations that standardise pixels in [0, 1], if diffusers' class takes and gives those."""
-    exact_in_comfyui_on_clips: bool = True
+    frames_in_comfyui: tuple = (1, 11, 23)
+    """The lengths at which to compare with a real ComfyUI, which departs from the authors at others."""
     joins_by_cat: frozenset = frozenset()
     """The sides of the tensors, all of latent size, that it copies with `cat` on a GPU, for 16×16 latents."""
 
@@ -133,7 +134,7 @@ ENTRIES = {
         KL_FEWEST,
         "decoder.mid_block.resnets.0.norm1.conv_y.conv.weight",
         steps="fixed",
-        exact_in_comfyui_on_clips=False,
+        frames_in_comfyui=(1,),
     ),
     "dc": Entry(
         "dc-ae-f32c32-sana-1.0",
@@ -179,7 +180,7 @@ ENTRIES = {
         KL | {"latent_channels": 4, "spatial_compression_ratio": 4, "scaling_factor": 0.476986},
         KL_WIDE,
         comfyui_tensor="decoder.mid.block_1.conv1.conv.weight",
-        exact_in_comfyui_on_clips=False,
+        frames_in_comfyui=(1,),
         joins_by_cat=frozenset({(16 * 16, 16)}),
     ),
     "hunyuan15": Entry(
@@ -197,7 +198,7 @@ ENTRIES = {
         steps="any",
         cache_growth=2 * 32,
         diffusers_takes_batches=False,
-        exact_in_comfyui_on_clips=False,
+        frames_in_comfyui=(1,),
         joins_by_cat=frozenset({(16 * 16, 32)}),
     ),
     "seedvr": Entry(
@@ -217,6 +218,7 @@ ENTRIES = {
         "decoder.x_embedder.weight",
         steps="any",
         fewest_latent_frames_in_diffusers=3,
+        frames_in_comfyui=(11, 23),
         **H3_TRAITS,
     ),
     "h3-image": Entry("minimax-h3-image-vae", H3, fewest=H3_FEWEST, **H3_TRAITS),

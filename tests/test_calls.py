@@ -41,7 +41,9 @@ def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
 def test_padding_repeats_the_edges(kind, recording):
     vae = small(kind)
     x = noise(1, vae.pixel_channels, *[14] * vae.causal, 7, 14)
-    padded = torch.nn.functional.pad(x, (0, 2, 0, 1, *[0, 3] * vae.causal), mode="replicate")
+    padded = torch.nn.functional.pad(
+        x, (0, 2, 0, 1, *[0, vae.arch.timing.next_safe(14) - 14] * vae.causal), mode="replicate"
+    )
     with torch.set_grad_enabled(recording):
         close(vae.encode(x, pad=True).mean, vae.encode(padded).mean)
         assert vae(x, pad=True)[0].shape == x.shape

@@ -121,6 +121,12 @@ def settled(vae, frames=3):
     return frames + vae.arch.timing.settling("decode")
 
 
+def lengthened(vae, frames, first=True):
+    """That many latent frames. A decoder that works on windows of several gets that many windows instead."""
+    stride = vae.arch.timing.later("decode")
+    return frames if stride <= 2 else frames * stride + first * (vae.arch.timing.settling("decode") + 1 - stride)
+
+
 def loss_of(recon, posterior=None):
     weights = noise(*recon.shape[1:], seed=7).to(recon.device)
     return (recon * weights).square().mean() + (0 if posterior is None else 1e-3 * posterior.kl().mean())

@@ -38,6 +38,8 @@ class Arch:
     """For a model that no cache can stream: the windows in time that diffusers cuts a long clip into."""
     authors_window: ClassVar[tuple[int, int] | None] = None
     """Those of its authors' sampler."""
+    least_latent_side: ClassVar[int] = 1
+    """The encoder takes no smaller picture than gives this many latents on each side."""
     tiled: ClassVar[bool] = False
     """True if the model is defined on tiles. It then saves memory by batching fewer of them, and has no bands."""
     clamps: ClassVar[bool] = False

@@ -39,12 +39,13 @@ def valid_pixels(arch: Arch, shape: Shape, channels: int, pad: bool) -> Shape:
     """`shape` if it survives the round trip. Otherwise the next that does with `pad`, and an error without."""
     check_axes(arch, shape, channels, "pixels")
     factor, timing, (height, width) = arch.spatial_factor, arch.timing, shape[-2:]
-    if height % factor or width % factor:
-        lower, upper = ([max(factor, (n + up) // factor * factor) for n in (height, width)] for up in (0, factor - 1))
+    least = factor * arch.least_latent_side
+    if height % factor or width % factor or height < least or width < least:
+        lower, upper = ([max(least, (n + up) // factor * factor) for n in (height, width)] for up in (0, factor - 1))
         if not pad:
             nearest = " or ".join(dict.fromkeys(f"{h}x{w}" for h, w in (lower, upper)))
             raise ShapeError(
-                f"Height and width must be multiples of {factor} (at least {factor}x{factor}), but are "
+                f"Height and width must be multiples of {factor} (at least {least}x{least}), but are "
                 f"{height}x{width}. The nearest valid size is {nearest}; or pass pad=True, and size= to decode."
             )
         shape = (*shape[:-2], *upper)

@@ -9,20 +9,6 @@ from pathlib import Path
 
 import vaezoo
 
-LAYOUTS = (
-    "diffusers",
-    "ldm",
-    "bfl",
-    "wan",
-    "sat",
-    "efficientvit",
-    "ltx",
-    "hunyuan",
-    "taesd",
-    "joined",
-    "taehv",
-    "comfyui",
-)
 DTYPES = {
     "fp64": "float64",
     "fp32": "float32",
@@ -52,7 +38,12 @@ def parser() -> argparse.ArgumentParser:
 
     sub = command("convert", "write a checkpoint in another layout or dtype", "SRC")
     sub.add_argument("dst", type=Path, metavar="DST", help="a .safetensors or .pth file, or a folder for diffusers")
-    sub.add_argument("--to", choices=LAYOUTS, default="diffusers", help="the layout (default: diffusers)")
+    sub.add_argument(
+        "--to",
+        default="diffusers",
+        metavar="LAYOUT",
+        help="diffusers (the default), comfyui, or the authors', such as ldm or wan",
+    )
     sub.add_argument(
         "--dtype", choices=DTYPES.values(), type=lambda name: DTYPES.get(name, name), help="default: as stored"
     )

@@ -63,7 +63,8 @@ class Model(Part):
                 owner = owner._modules.setdefault(part, Part())
             owner._parameters[leaf] = nn.Parameter(tensor, requires_grad=False)
         vars(self)["plain"] = plain
-        self.is_normalised = hasattr(self, "bn") or hasattr(self, "per_channel_statistics")
+        self.is_normalised = hasattr(self, "bn") or hasattr(self, "per_channel_statistics") or plain.arch.tiled
+        self.is_scaled_outside = any("upscale_conv" in name for name in weights)
         if hasattr(self, "per_channel_statistics"):
             self.config = json.loads(metadata["config"])["vae"]
             self.timestep_conditioning, self.decode_noise_scale = plain.arch.timestep_conditioning, 0.025
@@ -80,7 +81,7 @@ class Model(Part):
         if getattr(self, "timestep_conditioning", False):
             z = torch.randn_like(z) * self.decode_noise_scale + (1 - self.decode_noise_scale) * z
             return self.plain.decode(self.plain.denormalize(z), timestep=self.decode_timestep)
-        return self.plain.decode(self.plain.denormalize(z) if self.is_normalised else z)
+        return self.plain.decode(self.plain.denormalize(z) if self.is_normalised or self.is_scaled_outside else z)
 
 
 class VAE:
@@ -92,6 +93,7 @@ class VAE:
         self.latent_dim, self.vae_dtype, self.device = 2 + plain.causal, torch.float32, torch.device("cpu")
         self.patcher = ModelPatcher(self.first_stage_model, self.device, self.device)
         self.process_input = lambda pixels: pixels * 2 - 1
+        self.format_encoded = plain.normalize if self.first_stage_model.is_scaled_outside else lambda z: z
         self.memory_used_decode = self.memory_used_encode = lambda shape, dtype: 2**40
 
     def spacial_compression_decode(self):
@@ -105,7 +107,8 @@ class VAE:
         x = self.process_input(x.movedim(1, 0)[None] if self.latent_dim == 3 else x)
         assert self.memory_used_encode(x.shape, self.vae_dtype) > 0
         self.patcher.load()
-        return model.encode(x, device=self.device) if getattr(model, "comfy_has_chunked_io", False) else model.encode(x)
+        z = model.encode(x, device=self.device) if getattr(model, "comfy_has_chunked_io", False) else model.encode(x)
+        return self.format_encoded(z)
 
     def decode(self, z):
         model = self.first_stage_model

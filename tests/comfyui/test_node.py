@@ -64,7 +64,8 @@ def loaded(comfy, tmp_path):
         torch.manual_seed(0)
         kind, path = KINDS.get(name), tmp_path / "vae.safetensors"
         if REAL:
-            vae = vaezoo.create(name)
+            is_huge = sum(weight.numel() for weight in vaezoo.create(name, device="meta").parameters()) > 2e9
+            vae = vaezoo.create(name, dtype=torch.float16 if is_huge else torch.float32)
         else:
             vae = small(kind, **(IN_32_GROUPS if "norm_num_groups" in ENTRIES[kind].config else {}))
         for key, tensor in vae.state_dict().items():
@@ -101,8 +102,8 @@ def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
     stock = loaded(name)
     vae = vaezoo.comfyui.swap(stock)
     assert vae is not stock
-    departs = REAL and name in KINDS and not ENTRIES[KINDS[name]].exact_in_comfyui_on_clips
-    for frames in (1,) if departs else (1, 2) if stock.latent_dim == 2 else (1, 11, 23):
+    lengths = ENTRIES[KINDS[name]].frames_in_comfyui if REAL and name in KINDS else (1, 11, 23)
+    for frames in (1, 2) if stock.latent_dim == 2 else lengths:
         pixels = picture(frames, channels=4 if "layered" in name else 3)
         z = stock.encode(pixels)
         close(vae.encode(pixels), z, 1e-4)

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vaezoo
+from tests.entries import ENTRIES
 from tests.spies import Operations
 from tests.zoo import (
     WIDE,
@@ -214,7 +215,7 @@ def test_group_norm_is_exact_far_from_zero(recording):
 @every_one_in_diffusers
 def test_a_weight_edited_in_place_shows_in_the_next_call(kind, no_grad):
     vae = small(kind, **WIDE[kind])
-    z = latents(vae, 1, batch=1, latent=(16, 16))
+    z = latents(vae, ENTRIES[kind].fewest_latent_frames_in_diffusers, batch=1, latent=(16, 16))
     before = vae.decode(z)
     for weight in vae.decoder.parameters():
         weight.data.mul_(0.9)  # Through .data, which leaves no trace in the version counter.

@@ -119,7 +119,7 @@ def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     for module in called.modules():  # The same model with every layer and block called as it is.
         module.register_forward_hook(lambda *_: None)
     plan = vae.explain("decode", z.shape)
-    assert (plan.route, plan.slow_layers) == ("banded", {})
+    assert (plan.route, plan.slow_layers) == ("tiled" if vae.arch.tiled else "banded", {})
     with vaezoo.backend("torch"):
         # An upsampler's input is padded here, and on so small a map its border is a visible share.
         assert work(vae, z) <= before * {"lora": 1.3, "reflect": 1.15, "circular": 1.15, "replicate": 1.15}.get(
@@ -149,7 +149,7 @@ def test_autocast_keeps_the_route_and_the_saved_arithmetic(kind):
     z = latents(vae, None)
     expected = vae.decode(z)
     with torch.autocast("cpu", torch.bfloat16):
-        assert vae.explain("decode", z.shape).route == "banded"
+        assert vae.explain("decode", z.shape).route == ("tiled" if vae.arch.tiled else "banded")
         close(vae.decode(z).float(), expected, 0.05)
         assert vae.decode(z).dtype == torch.bfloat16
         with vaezoo.backend("torch"):

@@ -7,13 +7,16 @@ import vaezoo
 from benchmarks import memory
 from benchmarks.rows import Row
 from tests.zoo import (
+    CAUSAL,
     close,
     every_causal,
     every_family,
     every_model,
     gradients,
     latents,
+    lengthened,
     loss_of,
+    on,
     pixels,
     same_gradients,
     settled,
@@ -90,7 +93,7 @@ def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
     assert memory.checkpointing(row, None, None, torch.float32)["ratio"] <= row.target
 
 
-@every_causal
+@on(*(kind for kind in CAUSAL if not small(kind).arch.tiled))
 def test_wrapped_passes_are_checkpointed_by_chunk(kind):
     vae = small(kind)
 
@@ -129,16 +132,15 @@ def test_offloading_takes_every_chunk_border(kind, monkeypatch):
 
     monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Spy)
     vae = small(kind).set_checkpointing(True, offload=True)
-    z = latents(vae, 4)
-    _, cache = vae.decode_step(z[:, :, :2], {})
-    vae.decode_step(z[:, :, 2:], cache)
+    _, cache = vae.decode_step(latents(vae, lengthened(vae, 2)), {})
+    vae.decode_step(latents(vae, lengthened(vae, 2, first=False)), cache)
     assert {id(tensor) for tensor in cache.values() if tensor.numel()} <= {id(tensor) for tensor in packed}
 
 
 @every_causal
 def test_detaching_the_cache_truncates_backpropagation(kind):
     vae = small(kind)
-    first, second = (latents(vae, n).requires_grad_() for n in (settled(vae), 2))
+    first, second = (latents(vae, n).requires_grad_() for n in (settled(vae), lengthened(vae, 2, first=False)))
     _, cache = vae.decode_step(first, {})
     loss_of(vae.decode_step(second, {key: tensor.detach() for key, tensor in cache.items()})[0]).backward()
     assert first.grad is None

@@ -21,6 +21,7 @@ from tests.zoo import (
     gradients,
     input_for,
     latents,
+    lengthened,
     loss_of,
     on,
     pixels,
@@ -125,7 +126,7 @@ def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(laten
 @both_ways
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
-    lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (7, 41)
+    lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (lengthened(vae, 7), lengthened(vae, 41))
     short, long = (
         working_memory(vae, direction, input_for(vae, direction, n, batch=1, latent=(4, 4))) for n in lengths
     )
@@ -147,10 +148,10 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 @every_causal
 def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
     vae = small(kind)
-    z = latents(vae, 5 if kind == "cogvideox" else 6, batch=1, latent=(8, 12))
+    z = latents(vae, 5 if kind == "cogvideox" else lengthened(vae, 6), batch=1, latent=(8, 12))
     whole, (head, cache) = vae.decode(z), vae.decode_step(z[:, :, :3], {})
     for run in (
-        lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=kind.startswith("ltx"), max_memory=budget)[0]],
+        lambda budget: [head, vae.decode_step(z[:, :, 3:], cache, last=settled(vae, 0) > 0, max_memory=budget)[0]],
         lambda budget: list(vae.decode_stream(z, max_memory=budget)),
     ):
         with pytest.raises(vaezoo.BudgetError) as error:

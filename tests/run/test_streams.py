@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 
 import vaezoo
 from tests.entries import ENTRIES
-from tests.zoo import close, every_causal, every_model, latents, pixels, settled, small
+from tests.zoo import close, every_causal, every_model, latents, lengthened, pixels, settled, small
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 freely_cut = pytest.mark.parametrize("kind", [kind for kind, entry in ENTRIES.items() if entry.steps == "any"])
@@ -156,19 +156,23 @@ def test_a_cogvideox_stream_off_its_schedule_is_refused(sizes):
 @pytest.mark.parametrize("recording", [False, True])
 def test_a_cache_is_never_changed_and_can_be_replayed_and_saved(kind, recording):
     vae = small(kind)
-    z = latents(vae, settled(vae) + 4)
+    step = lengthened(vae, 4, first=False)
+    z = latents(vae, settled(vae) + step)
     with torch.set_grad_enabled(recording):
         start = {}
-        _, cache = vae.decode_step(z[:, :, :-4], start)
+        _, cache = vae.decode_step(z[:, :, :-step], start)
         before = {key: tensor.detach().clone() for key, tensor in cache.items()}
-        y, after = vae.decode_step(z[:, :, -4:], cache)
+        y, after = vae.decode_step(z[:, :, -step:], cache)
         assert start == {}
         torch.testing.assert_close(cache, before, rtol=0, atol=0)
         grown = {key for key in cache if after[key].nbytes != cache[key].nbytes}
         assert grown == {key for key in cache if key.endswith((".to_k", ".to_v"))}
-        assert torch.equal(vae.decode_step(z[:, :, -4:], load(save(cache)))[0], y)
+        assert torch.equal(vae.decode_step(z[:, :, -step:], load(save(cache)))[0], y)
     for key, tensor in after.items():
-        assert key.endswith((".shortcut", ".position")) or vae.get_submodule(key) is not None
+        assert (
+            key.endswith((".shortcut", ".position", ".waiting", ".latents", ".overlap"))
+            or vae.get_submodule(key) is not None
+        )
         assert tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
@@ -200,7 +204,7 @@ def test_four_threads_share_a_model_and_leave_nothing_on_it(kind):
 @pytest.mark.parametrize("recording", [False, True])
 def test_decode_stream_yields_the_decoding(kind, recording):
     vae = small(kind)
-    z = latents(vae)
+    z = latents(vae, lengthened(vae, 5))
     size = [max(n - 1, 1) for n in vae.pixel_shape(z.shape)[2:]]
     with torch.set_grad_enabled(recording):
         parts = list(vae.decode_stream(z, size=size))
@@ -211,7 +215,7 @@ def test_decode_stream_yields_the_decoding(kind, recording):
 @every_causal
 def test_a_wrong_cache_is_named(kind):
     vae = small(kind)
-    z = latents(vae, 2)
+    z = latents(vae, lengthened(vae, 2))
     _, cache = vae.decode_step(z, {})
     with pytest.raises(vaezoo.ShapeError, match="batch 2 and size 4x6"):
         vae.decode_step(z[:1], cache)

@@ -5,7 +5,7 @@ import pytest
 
 import vaezoo.diffusers as ours
 from tests.entries import ENTRIES
-from tests.zoo import FAMILIES, IN_DIFFUSERS, oracle, small
+from tests.zoo import FAMILIES, IN_DIFFUSERS, latents, oracle, small
 from vaezoo._registry import RECORDS
 
 CURRENT = not diffusers.__version__.startswith("0.3")
@@ -47,3 +47,8 @@ def timestep_for(vae, x):
 
 def decoded(vae, z):
     return vae.decode(z, *timestep_for(vae, z)).sample
+
+
+def short_latents(vae, **sizes):
+    """Two latent frames, or the fewest that diffusers decodes."""
+    return latents(vae, max(2, ENTRIES[vae.arch.family].fewest_latent_frames_in_diffusers), **sizes)

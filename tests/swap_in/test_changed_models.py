@@ -10,7 +10,7 @@ from torch import nn
 
 import vaezoo
 import vaezoo.diffusers as ours
-from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, stock
+from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, short_latents, stock
 from tests.zoo import close, latents, oracle, pixels, small
 
 CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
@@ -99,7 +99,7 @@ def random_changes(theirs, mine, seed):
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))])
 def test_random_changes_give_diffusers_values_or_one_of_our_errors(kind, seed, no_grad):
     mine, theirs = pair(kind)
-    changes, x, z = random_changes(theirs, mine, f"{kind}{seed}"), pixels(mine, 5), latents(mine, 2)
+    changes, x, z = random_changes(theirs, mine, f"{kind}{seed}"), pixels(mine, 5), short_latents(mine)
     for path, change in changes.items():
         change(mine, path)
         change(theirs, path)

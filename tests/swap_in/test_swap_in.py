@@ -19,7 +19,18 @@ import vaezoo
 import vaezoo.diffusers as ours
 from tests.entries import ENTRIES
 from tests.spies import Graphs
-from tests.swap_in.pairs import CURRENT, decoded, encoded, every_family, every_model, kinds, pair, present, timestep_for
+from tests.swap_in.pairs import (
+    CURRENT,
+    decoded,
+    encoded,
+    every_family,
+    every_model,
+    kinds,
+    pair,
+    present,
+    short_latents,
+    timestep_for,
+)
 from tests.zoo import (
     FAMILIES,
     IN_DIFFUSERS,
@@ -209,6 +220,8 @@ def set_tiles(vae, size, stride):
         vae.enable_tiling()
         vae.tile_sample_min_size, vae.tile_latent_min_size = size, size // 4
         vae.tile_overlap_factor = max(0, 1 - stride / size)
+    elif hasattr(vae, "tile_sample_min_overlap_height"):
+        vae.enable_tiling(size, 2 * size, size - stride, 2 * (size - stride))
     elif hasattr(vae, "tile_overlap_factor_height"):
         vae.enable_tiling(size, 2 * size, max(0, 1 - stride / size), 0.25)
     elif hasattr(vae, "tile_overlap_factor"):
@@ -222,7 +235,7 @@ def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     mine, theirs = pair(kind)
     x, z = (
         pixels(mine, 5, latent=(8, 10), batch=1 + (kind != "ltx")),
-        latents(mine, 2, latent=(8, 10), batch=1 + (kind != "ltx")),
+        short_latents(mine, latent=(8, 10), batch=1 + (kind != "ltx")),
     )
     plain = decoded(mine, z)
     for vae in (mine, theirs):
@@ -233,7 +246,7 @@ def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     close(encoded(mine, x), encoded(theirs, x))
     expected = decoded(theirs, z)
     close(decoded(mine, z), expected.clamp(-1, 1) if kind == "qwen" else expected)
-    if kind != "taesd":
+    if hasattr(theirs, "tiled_decode"):
         direct = mine.tiled_decode(z, *[z.new_full((len(z),), 0.05)] * kind.startswith("ltx"))
         close(getattr(direct, "sample", direct), decoded(mine, z))
     assert not torch.allclose(expected, plain, atol=1e-3)

@@ -117,7 +117,7 @@ def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, o
 
 @every_family
 def test_every_family_trains_against_a_discriminator(kind, tmp_path):
-    assert finetune(tmp_path, kind, "--steps=2", "--frames=9", "--adversarial=0.1", "--checkpointing", "--bf16") == 0
+    assert finetune(tmp_path, kind, "--steps=2", "--adversarial=0.1", "--checkpointing", "--bf16") == 0
     assert {"psnr", "ssim", "loss", "discriminator_term"} <= metrics(tmp_path / "out")[-1].keys()
     before, after = (vaezoo.load(tmp_path / name).decoder.parameters() for name in ("start", "out/model.safetensors"))
     changed = [not torch.equal(old, new) for old, new in zip(before, after)]

@@ -137,7 +137,7 @@ def _finetune(sub: argparse.ArgumentParser) -> None:
     add("--batch-size", type=int, default=4, metavar="N", help="pictures, or frames of clips, per pass (default: 4)")
     add("--accumulate", type=int, default=1, metavar="N", help="passes per step and process (default: 1)")
     add("--size", type=int, default=256, metavar="N", help="the side of the crops (default: 256)")
-    add("--frames", type=int, default=9, metavar="N", help="the length of the clips, for a video model (default: 9)")
+    add("--frames", type=int, metavar="N", help="the length of the clips (default: the least valid one from 9 up)")
     add("--augment", action="store_true", help="vary scale, direction and colour")
     add = sub.add_argument_group("loss").add_argument
     add("--loss", choices=["l1", "l2"], default="l1", help="the error of the pixels (default: l1)")

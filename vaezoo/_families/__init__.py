@@ -5,4 +5,6 @@
 - `records.py`: `RECORDS`, its published checkpoints. That is plain data, so that listing them imports no torch.
 """
 
-FOLDERS = ("kl", "wan", "qwen21", "cogvideox", "dc", "ltx", "hunyuan", "hunyuan15", "seedvr", "h3", "taesd", "taehv")
+import pkgutil
+
+FOLDERS = tuple(found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)

@@ -12,6 +12,8 @@ class InComfyUI:
 
     attributes: ClassVar[tuple[str, ...]] = ()
     """Dotted names on ComfyUI's model that other nodes use, and that the node's model therefore has too."""
+    knows_its_compression: ClassVar[bool] = True
+    """False if the factor that ComfyUI states cannot be trusted to tell models apart."""
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
@@ -26,6 +28,7 @@ class InComfyUI:
         return z
 
     def to_theirs(self, vae: Any, z: Tensor) -> Tensor:
+        """Our latents as ComfyUI's inner model gives them."""
         return z
 
     def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
@@ -35,6 +38,10 @@ class InComfyUI:
     def frames(self, vae: Any, count: int) -> int:
         """How many of a clip's frames are encoded. A count that is not valid is padded."""
         return vae.arch.timing.previous_safe(count)
+
+    def latent_frames(self, vae: Any, count: int) -> int | None:
+        """How many latent frames ComfyUI gives for `count` frames, if that can be fewer than padding gives."""
+        return None
 
 
 class Normalised(InComfyUI):

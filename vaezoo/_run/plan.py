@@ -157,6 +157,7 @@ def _in_tiles(call: Call, room: float, like: Route | None) -> Route:
     for route in routes:
         if room == math.inf or estimate.forward(call, route) <= room:
             return route
+    route = min(routes, key=lambda route: estimate.forward(call, route))
     if request.options.max_memory is not None and like is None:
         raise too_small(request.options.max_memory, estimate.forward(call, route), request)
     return route

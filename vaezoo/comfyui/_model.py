@@ -45,7 +45,8 @@ class Served(Weights):
         self._checkpoint.model.eval().requires_grad_(False).to(original.vae_dtype)
         self._blanks = self._checkpoint.model.state_dict(keep_vars=True)
         self._packing = math.isqrt(original.latent_channels // self._vae.latent_channels)
-        if self._vae.spatial_factor * self._packing != original.spacial_compression_decode():
+        factor = self._vae.spatial_factor * self._packing
+        if self._conventions.knows_its_compression and factor != original.spacial_compression_decode():
             raise CheckpointError("has the weights of one that we know, but other latents")
         self.hold(tensors)
         for name in self._conventions.attributes:
@@ -64,7 +65,8 @@ class Served(Weights):
             x = (x - self._black) * (2 / (self._white - self._black)) - 1
         options = self._options("encode", self._padded(x.shape))
         with self._running() as vae:
-            return self._conventions.to_theirs(vae, vae.encode(x, pad=True, **options).mode())
+            z = self._conventions.to_theirs(vae, vae.encode(x, pad=True, **options).mode())
+        return z[:, :, : self._conventions.latent_frames(vae, x.shape[2])] if x.ndim == 5 else z
 
     def decode(self, z: Tensor, output_buffer: Tensor | None = None, **_: Any) -> Tensor:
         """With `output_buffer`, only one chunk of frames at a time lies on the device."""

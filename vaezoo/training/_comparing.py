@@ -126,7 +126,7 @@ def _frames_to_peak(codec: Codec) -> int:
     """After this many frames, a stream's memory no longer grows."""
     if not codec.vae.causal:
         return 2
-    return 1 + 4 * max(CHUNK, codec.vae.temporal_factor, *(codec.window or ()))
+    return 1 + 4 * max(CHUNK, codec.vae.arch.timing.later("encode"), *(codec.window or ()))
 
 
 def _worst_crops(original: Tensor, versions: list[Tensor]) -> Tensor:

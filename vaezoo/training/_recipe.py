@@ -50,6 +50,7 @@ class Run:
 
         torch.manual_seed(args.seed)
         self.vae = create(args.model).to(device) if args.fresh else load(args.model, device=device, like=args.like)
+        args.frames = args.frames or self.vae.arch.timing.next_safe(9)
         self.frames, channels = args.frames if self.vae.causal else 1, self.vae.pixel_channels
         shape = (1, channels, *[self.frames] * self.vae.causal, args.size, args.size)
         self.vae.latent_shape(shape)  # Refuses a size that the model cannot take.

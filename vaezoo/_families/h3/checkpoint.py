@@ -41,6 +41,13 @@ def _minimax(names: Names, arch: Any) -> Layout:
     return [pairs, [ldm.SHORTCUT]]
 
 
+def _locate(names: Names) -> dict[str, str] | None:
+    """A decoder's own state dict, which would otherwise pass for a denoiser."""
+    if "register_tokens" not in names or "transformer_blocks.0.scale1" not in names:
+        return None
+    return {name: name if name.startswith("post_quant_conv.") else f"decoder.{name}" for name in names}
+
+
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
     """A transformer for a decoder, or an encoder of plain 3-D kernels that has no middle block."""
     kernels = (name for name, tensor in tensors.items() if tensor.ndim == 5)
@@ -114,6 +121,7 @@ FAMILY = Family(
     name="h3",
     archs=(H3Arch, H3ImageArch, PH3ImageArch),
     claims=_claims,
+    locate=_locate,
     layouts={"minimax": _minimax},
     layout_of=lambda names: "minimax" if _is_the_authors(names) else "diffusers",
     infer=_infer,

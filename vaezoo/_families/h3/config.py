@@ -17,6 +17,7 @@ from .timing import Windows, require_usual_clips
 class _Common(Arch):
     family = "h3"
     tiled = True
+    least_latent_side = 2  # One line cannot be mirrored.
     unknown_statistics: ClassVar[dict[str, Any]] = {"latents_mean": None, "latents_std": None}
     rotary_axes: ClassVar[int] = 3
     picture_time: ClassVar[float | None] = None

@@ -167,7 +167,7 @@ class H3(Autoencoder):
         arch, half = self.arch, self.encoder if direction == "encode" else self.decoder
         if tiles is None and torch.is_grad_enabled() and (half.checkpointing or scope.current().checkpoints):
             network, tiles = functools.partial(_recomputed, network), 1
-        area = math.prod(min(size, side * arch.spatial_factor) for size, side in zip(settings.tiles.size, x.shape[-2:]))
+        area = math.prod([min(n, side * arch.spatial_factor) for n, side in zip(settings.tiles.size, x.shape[-2:])])
         per_token = 2 * arch.decoder_ffn_mult * arch.width / arch.spatial_factor**2
         widest = (
             x.shape[0]

@@ -62,6 +62,9 @@ class Windows(Clips):
         head = min(frames, WINDOW if first else CLIP_LATENTS)
         return [head, *(min(CLIP_LATENTS, frames - start) for start in range(head, frames, CLIP_LATENTS))]
 
+    def settling(self, direction: Direction) -> int:
+        return WINDOW - 1 if direction == "decode" else 0
+
     def chunks(self, direction: Direction, frames: int, first: bool, span: int, ends: bool) -> list[Chunk]:
         *chunks, last = super().chunks(direction, frames, first, span, ends)
         return [*chunks, last._replace(flush_lookahead=0) if ends and direction == "decode" else last]

@@ -24,9 +24,10 @@ def rotation_of(arch: Any, grid: tuple[int, ...], extra: int, device: torch.devi
         lines[0] = lines[0] + arch.picture_time
     places = torch.stack(torch.meshgrid(*lines, indexing="ij"), -1).flatten(0, -2)[:, -arch.rotary_axes :]
     frequencies = 2 * math.pi * arch.decoder_rope_theta ** (torch.arange(count, device=device, dtype=wide) / -count)
-    angles = nn.functional.pad((places[..., None] * frequencies).flatten(1), (0, 0, 0, extra))
-    still = arch.decoder_attention_head_dim - arch.rotated_channels
-    cosines = nn.functional.pad(angles.cos().repeat(1, 2), (0, still), value=1)
+    angles = torch.zeros(len(places) + extra, arch.rotated_channels // 2, device=device, dtype=wide)
+    angles[: len(places)] = (places[..., None] * frequencies).flatten(1)
+    cosines = angles.new_ones(len(angles), arch.decoder_attention_head_dim)
+    cosines[:, : arch.rotated_channels] = angles.cos().repeat(1, 2)
     return cosines[:, None].to(dtype), angles.sin()[:, None].to(dtype)
 
 
@@ -126,8 +127,8 @@ class Decoder(Block):
         frames, tokens = latent_frames or grid[0], math.prod(grid)
 
         def with_extra_tokens(x: Tensor) -> Tensor:
-            more = nn.functional.pad(self.register_tokens.to(x), (0, 0, 0, 1)).expand(batch, -1, -1)
-            return torch.cat([x.flatten(2).transpose(1, 2), more], 1).transpose(1, 2)[:, :, None]
+            more = self.register_tokens.to(x).expand(batch, -1, -1), x.new_zeros(batch, 1, arch.width)
+            return torch.cat([x.flatten(2).transpose(1, 2), *more], 1).transpose(1, 2)[:, :, None]
 
         def unpatched(x: Tensor) -> Tensor:
             sizes = {"c": arch.out_channels, "T": frames, "H": grid[1], "h": side, "w": side}

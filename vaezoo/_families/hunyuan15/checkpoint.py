@@ -44,6 +44,14 @@ def _from_authors(config: Config) -> Config:
     return config | ratios | {"_class_name": Hunyuan15Arch.config_class}
 
 
+_UNUSED_IN_COMFYUI = tuple(
+    f"{half}.mid.block_{number}.temb_proj.{leaf}"
+    for half in ("encoder", "decoder")
+    for number in (1, 2)
+    for leaf in ("weight", "bias")
+)
+"""Layers that ComfyUI builds and saves, but never calls."""
+
 FAMILY = Family(
     name="hunyuan15",
     archs=(Hunyuan15Arch,),
@@ -51,6 +59,7 @@ FAMILY = Family(
     layouts={"hunyuan": _hunyuan},
     layout_of=lambda names: "hunyuan" if ldm.is_in_use(names) else "diffusers",
     infer=_infer,
+    unread=_UNUSED_IN_COMFYUI,
     comfyui=lambda arch: "hunyuan",
     outside_halves=(),
     foreign_configs={"AutoencoderKLConv3D": _from_authors},

@@ -1,11 +1,12 @@
 """Its one layout, its recogniser, and its sizes from shapes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from ..family import Family
-from ..in_comfyui import Normalised
+from ..in_comfyui import InComfyUI
 from ..names import mentions
 from ..shapes import Config, Shapes
 from .model import SeedVRArch
@@ -29,6 +30,13 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     return shapes.channels() | sizes | {"_class_name": SeedVRArch.config_class, "temporal_scale_num": temporal}
 
 
+class _InComfyUI(InComfyUI):
+    """ComfyUI's inner model takes scaled latents, but gives raw ones, which the outer object scales."""
+
+    def to_ours(self, vae: Any, z: Tensor) -> Tensor:
+        return vae.denormalize(z)
+
+
 FAMILY = Family(
     name="seedvr",
     archs=(SeedVRArch,),
@@ -37,6 +45,6 @@ FAMILY = Family(
     layout_of=lambda names: "seedvr",
     infer=_infer,
     comfyui=lambda arch: "seedvr",
-    in_comfyui=Normalised,
+    in_comfyui=_InComfyUI,
     outside_halves=(),
 )

@@ -67,6 +67,8 @@ def _refuse_misreadings(weights: Mapping[str, Tensor], arch: Any, candidates: Na
 class _InComfyUI(InComfyUI):
     """ComfyUI's model has functions that take latents to and from those of the network."""
 
+    knows_its_compression = False  # It states 16 for LTX-2's, which has 32.
+
     def config(self) -> Config:
         slopes = [layer.negative_slope for layer in self.stock.modules() if isinstance(layer, torch.nn.LeakyReLU)]
         return {"negative_slope": max(slopes, default=0), "pixel_range": (-1, 1) if slopes else (0, 1)}
@@ -78,7 +80,13 @@ class _InComfyUI(InComfyUI):
         return self.stock.process_out(z)
 
     def frames(self, vae: Any, count: int) -> int:
-        return count
+        return min(count, vae.arch.timing.as_in_the_reference(count)) if vae.arch.clip_length else count
+
+    def latent_frames(self, vae: Any, count: int) -> int | None:
+        return None if vae.arch.clip_length else -(-count // vae.temporal_factor)
+
+    def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        return z, {"clamp": served._vae.arch.clip_length is not None}  # ComfyUI's model clamps only for MiniMax H3.
 
 
 FAMILY = Family(

@@ -46,6 +46,9 @@ class _H3(Adapter, AttentionSwitches, h3.H3):  # type: ignore[misc]
         overlap = (tile_sample_min_overlap_height or old.overlap[0], tile_sample_min_overlap_width or old.overlap[1])
         self._set_tiles(Tiles(size, overlap).checked(self.spatial_factor))
 
+    def _decode(self, z: Tensor) -> Tensor:  # type: ignore[override]
+        return self._run("decode", z)
+
     def _init_switches(self) -> None:
         self._add_processors()
         self._set_tiles(Tiles())
