@@ -16,6 +16,8 @@ RUNNERS = {
     "precompute": speed.precompute,
     "traffic": traffic.measure,
     "overhead": traffic.measure,
+    "tiles": traffic.measure,
+    "upscaling": memory.upscaling,
     "length": memory.by_length,
     "memory": memory.bounded,
     "peaks": memory.gpu_peaks,

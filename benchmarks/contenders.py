@@ -14,11 +14,14 @@ from vaezoo.diffusers._stock import stock_twin
 from .rows import Row
 
 Call = Callable[[Tensor], Tensor]
+_NARROW_H3: dict[str, Any] = {"block_out_channels": (64, 64, 64, 128, 128, 256), "decoder_num_attention_heads": 4}
+"""At its published widths, a CPU takes minutes for one tile."""
 
 
 def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Autoencoder:
     torch.manual_seed(0)
-    return vaezoo.create(row.model, device=device, dtype=dtype).train(row.task == "train")
+    sizes = _NARROW_H3 if row.section == "narrow" else {}
+    return vaezoo.create(row.model, device=device, dtype=dtype, **sizes).train(row.task == "train")
 
 
 def narrowed(row: Row, factor: int, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Autoencoder:

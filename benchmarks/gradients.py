@@ -26,7 +26,8 @@ def counted(row: Row, *_: Any) -> dict[str, Any]:
         both = measure.executed_flops(
             lambda: peaks.append(memory.counted(lambda: vae.decode(z, max_memory=budget).backward(grad)))
         )
-    return {"bytes": peaks[0] - grad.nbytes, "snapshots": plan.snapshots, "ratio": both / forward}
+        plain = vae.estimate_memory("decode", z.shape, 1 << 50, backward=True)
+    return {"bytes": peaks[0] - grad.nbytes, "plain_bytes": plain, "snapshots": plan.snapshots, "ratio": both / forward}
 
 
 def trade_off(row: Row) -> list[tuple[float, float]]:

@@ -13,8 +13,11 @@ from torch.utils._pytree import tree_leaves
 import vaezoo.diffusers
 from vaezoo._measure import peak_memory, timed
 
-from . import contenders
+from . import contenders, measure
 from .rows import Row
+
+_SEEDVR_FLOPS = 1641e12
+"""Of the authors' code, to decode 33 frames of 1080×1920."""
 
 
 class LiveTensors(TorchDispatchMode):
@@ -119,7 +122,7 @@ def least_budget(vae: vaezoo.Autoencoder, shape: torch.Size, backward: bool = Fa
         return error.minimum
 
 
-def by_length(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def by_length(row: Row, *_: Any) -> dict[str, Any]:
     """The counted peaks of the GPU path in bfloat16, without the output, at the row's length and at four times it."""
     vae, peaks = contenders.ours(row, "meta", torch.bfloat16), []
     for frames in (row.size[0], 4 * row.size[0] - 3):
@@ -128,3 +131,13 @@ def by_length(row: Row, args: Namespace, device: torch.device, dtype: torch.dtyp
             peak = counted(functools.partial(contenders.call(vae, "decode"), z))
         peaks.append(peak - vae.pixel_shape(z.shape).numel() * z.itemsize)
     return {"bytes": peaks[0], "longer_bytes": peaks[1], "ratio": peaks[1] / peaks[0]}
+
+
+def upscaling(row: Row, *_: Any) -> dict[str, Any]:
+    """As `by_length`, and the arithmetic over that of the authors' code."""
+    vae = contenders.ours(row, "meta", torch.bfloat16)
+    decode = functools.partial(contenders.call(vae, "decode"), contenders.input_of(vae, row))
+    with vaezoo.backend("triton"):
+        executed = measure.executed_flops(decode)
+    found = by_length(row)
+    return found | {"bytes": found["longer_bytes"], "ratio": executed / _SEEDVR_FLOPS}

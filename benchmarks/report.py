@@ -1,4 +1,4 @@
-"""The manual's tables and chart, from a benchmark's JSON: `python -m benchmarks.report [JSON]`."""
+"""The tables and charts of a benchmark's JSON. `python -m benchmarks.report [JSON]` puts them into the manual."""
 
 import json
 import re
@@ -7,117 +7,223 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .targets import best_of
+from .rows import DC, FLUX, GRADIENTS, QWEN, WAN21
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
 NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 Result = dict[str, Any]
-Columns = dict[str, Callable[[Result], str]]
+Cell = Callable[[Result], str]
+Columns = dict[str, Cell]
 
 
-def _seconds(name: str) -> Callable[[Result], str]:
-    return lambda row: f"{row['contenders'][name]['median']:.3g}" if name in row["contenders"] else "–"
+def two_digits(value: float) -> str:
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
-def _ratio(row: Result) -> str:
-    return f"**{row['ratio']:.1f}**" if "diffusers" in row.get("contenders", ["diffusers"]) else "–"
+def _value(*path: str, unit: float = 1) -> Cell:
+    """The number that a row has under these keys."""
+
+    def cell(row: Any) -> str:
+        for key in path:
+            if key not in row:
+                return "–"
+            row = row[key]
+        return two_digits(row / unit)
+
+    return cell
 
 
-def _over_best(row: Result) -> str:
-    ours, other = best_of(row, True), best_of(row, False)
-    return f"**{other[1] / ours[1]:.1f}**" if ours and other else "–"
+def _seconds(name: str) -> Cell:
+    return _value("contenders", name, "median")
 
 
-def _gib(key: str) -> Callable[[Result], str]:
-    return lambda row: f"{row[key] / 2**30:.2f}"
+def _mib(name: str) -> Cell:
+    return _value("contenders", name, "peak_bytes", unit=2**20)
 
 
-def _peak(name: str) -> Callable[[Result], str]:
-    return lambda row: f"{row['contenders'][name]['peak_bytes'] / 2**20:,.0f}" if name in row["contenders"] else "–"
+def _gib(key: str) -> Cell:
+    return _value(key, unit=2**30)
 
 
-def _counts(name: str) -> Callable[[Result], str]:
-    return lambda row: f"{row[name]['other_bytes'] / 1e9:.1f} GB, {row[name]['launches']:,}" if name in row else "–"
+def _speed_up(ours: str, other: str) -> Cell:
+    def cell(row: Result) -> str:
+        found = row["contenders"]
+        if not {ours, other} <= found.keys():
+            return "–"
+        return f"**{two_digits(found[other]['median'] / found[ours]['median'])}**"
+
+    return cell
 
 
-_TIMES: Columns = {"diffusers, s": _seconds("diffusers"), "vaezoo, s": _seconds("vaezoo"), "Times as fast": _ratio}
-_PEAKS: Columns = {"diffusers, MiB": _peak("diffusers"), "vaezoo, MiB": _peak("vaezoo")}
-_ENGINES: Columns = {
-    **{f"{label}, s": _seconds(name) for name, label in NAMES.items()},
-    "Prepacked, s": _seconds("prepacked"),
-    "Also compiled, s": _seconds("compiled"),
-    "Times the best other": _over_best,
-    "Share of the limit": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}",
+def _counts(name: str) -> Cell:
+    def cell(row: Result) -> str:
+        return f"{two_digits(row[name]['other_bytes'] / 1e9)} GB, {row[name]['launches']:,}" if name in row else "–"
+
+    return cell
+
+
+def _time_and_peak(name: str) -> Cell:
+    return lambda row: f"{_seconds(name)(row)} s, {_mib(name)(row)} MiB" if name in row["contenders"] else "–"
+
+
+def _in(*sections: str) -> Callable[[Result], bool]:
+    return lambda row: row["section"] in sections
+
+
+_TIMES: Columns = {
+    "diffusers, s": _seconds("diffusers"),
+    "vaezoo, s": _seconds("vaezoo"),
+    "Speed-up": _speed_up("vaezoo", "diffusers"),
+    "diffusers, MiB": _mib("diffusers"),
+    "vaezoo, MiB": _mib("vaezoo"),
 }
+_ENGINES: Columns = {
+    "OpenVINO, s": _seconds("openvino"),
+    "vaezoo after `prepack()`, s": _seconds("prepacked"),
+    "Speed-up": _speed_up("prepacked", "openvino"),
+}
+_ALL_CONTENDERS: Columns = {
+    f"{NAMES.get(name, name)}, s": _seconds(name)
+    for name in ("diffusers-channels-last", "diffusers-compiled", *NAMES, "prepacked", "compiled")
+} | {"Percent of the processor's peak FLOP/s": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}"}
 _MEMORY: Columns = {
     "diffusers, GiB": _gib("untiled_bytes"),
-    "Tiled, GiB": _gib("tiled_bytes"),
-    "Tiling's error": lambda row: f"{row['tiling_error']:.0%}",
+    "diffusers with tiles, GiB": _gib("tiled_bytes"),
+    "The tiles' error": lambda row: f"{row['tiling_error']:.0%}",
     "vaezoo, GiB": _gib("default_bytes"),
-    "With a budget, GiB": _gib("bytes"),
+}
+_PEAKS: Columns = {
+    "diffusers, GiB": _gib("untiled_bytes"),
+    "vaezoo by default, GiB": _gib("default_bytes"),
+    "At the smallest budget, GiB": _gib("bytes"),
+}
+_GRADIENTS: Columns = {
+    "Plain autograd, GiB": _gib("plain_bytes"),
+    "`max_memory`, GiB": lambda row: str(row["budget"]),
+    "Peak, GiB": _gib("bytes"),
+    "Work, in forward passes": _value("ratio"),
+}
+_STEP: Columns = {
+    "diffusers": _time_and_peak("diffusers"),
+    "vaezoo": _time_and_peak("plain"),
+    "With `set_checkpointing`": _time_and_peak("checkpointed"),
+    "With `max_memory`": _time_and_peak("vaezoo"),
 }
 _TRAFFIC: Columns = {
     "diffusers": _counts("diffusers"),
-    "`torch` backend": _counts("torch"),
-    "`triton` backend": _counts("triton"),
-    "In the products": lambda row: f"{row['triton']['product_bytes'] / 1e9:.1f} GB",
+    "Without Triton": _counts("torch"),
+    "With Triton": _counts("triton"),
 }
 TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
-    "speed": (lambda row: row["section"] in ("speed", "decoding", "quick") and row["task"] != "train", _TIMES | _PEAKS),
-    "engines": (lambda row: bool(NAMES.keys() & row.get("contenders", {})), _ENGINES),
-    "small": (lambda row: row["section"] in ("small", "batch"), _TIMES),
-    "training": (lambda row: row["task"] == "train", _TIMES | _PEAKS),
-    "traffic": (lambda row: row["section"] in ("traffic", "overhead"), _TRAFFIC),
-    "memory": (lambda row: row["section"] == "memory", _MEMORY),
-    "length": (
-        lambda row: row["section"] == "length",
-        {"GiB": _gib("bytes"), "At four times the frames, GiB": _gib("longer_bytes")},
-    ),
-    "checkpointing": (
-        lambda row: row["section"] == "checkpointing",
-        {"Plain, GiB": _gib("plain_bytes"), "Checkpointed, GiB": _gib("bytes")},
-    ),
-    "scaling": (lambda row: row["section"] == "scaling", {"Time per pixel": lambda row: f"{row['ratio']:.2f}"}),
-    "precompute": (
-        lambda row: row["section"] == "precompute",
-        {"Share of a bare loop's speed": lambda row: f"{row['ratio']:.2f}"},
-    ),
+    "speed": (_in("speed", "decoding", "narrow", "training", "quick"), _TIMES),
+    "engines": (lambda row: "openvino" in row.get("contenders", {}), _ENGINES),
+    "contenders": (lambda row: "flops_per_second" in row, _ALL_CONTENDERS),
+    "small": (_in("small", "batch"), _TIMES),
+    "traffic": (lambda row: _in("traffic", "tiles")(row) and row["task"] == "decode", _TRAFFIC),
+    "more_traffic": (lambda row: _in("overhead")(row) or ("triton" in row and row["task"] == "encode"), _TRAFFIC),
+    "calls": (_in("calls"), {"diffusers, Python calls": _value("diffusers"), "vaezoo": _value("vaezoo")}),
+    "host": (_in("host"), {f"{name}, ms on the host": _value(name, unit=1e-3) for name in ("diffusers", "vaezoo")}),
+    "memory": (_in("memory"), _MEMORY),
+    "peaks": (_in("peaks"), _PEAKS),
+    "length": (_in("length", "upscaling"), {"GiB": _gib("bytes"), "At four times the frames": _gib("longer_bytes")}),
+    "gradients": (_in("gradients"), _GRADIENTS),
+    "step": (_in("step"), _STEP),
+    "scaling": (_in("scaling"), {"Time per pixel at ten times the size, over that at this size": _value("ratio")}),
+    "precompute": (_in("precompute"), {"Speed of `vaezoo encode`, over that of a bare loop": _value("ratio")}),
 }
 
 
 def _label(row: Result) -> list[str]:
     size = "×".join(map(str, row["size"])) + f", {row['batch']} of them" * (row["batch"] > 1)
-    return [row["model"], row["task"] + ", bfloat16" * (row["dtype"] == "bfloat16"), size]
+    model = row["model"] + ", narrowed" * (row["section"] == "narrow")
+    return [model, row["task"] + ", bfloat16" * (row["dtype"] == "bfloat16"), size]
+
+
+def _headlines(results: Result) -> str:
+    """The README's table. It is empty unless the results have all of its rows."""
+
+    def row(section: str, model: str, task: str = "decode") -> Result:
+        return next(r for r in _in_order(results) if (r["section"], r["model"], r["task"]) == (section, model, task))
+
+    def speed_up(section: str, model: str) -> str:
+        return two_digits(row(section, model)["ratio"])
+
+    try:
+        gradients, peak, flux, qwen = (
+            row("gradients", WAN21),
+            row("peaks", WAN21),
+            row("peaks", FLUX),
+            row("peaks", QWEN),
+        )
+        moved = [_value(name, "other_bytes", unit=1e9)(row("traffic", WAN21)) for name in ("triton", "diffusers")]
+        least, default, theirs = (_gib(key) for key in ("bytes", "default_bytes", "untiled_bytes"))
+        lines = [
+            ["Task", "Result", "Kind of figure"],
+            ["---"] * 3,
+            [
+                f"Exact gradients through Wan 2.1, {_label(gradients)[2]}",
+                f"{least(gradients)} GiB, where plain autograd needs {_gib('plain_bytes')(gradients)}",
+                "Counted for a GPU",
+            ],
+            *(
+                [
+                    f"Decoding {name}, {_label(found)[2]}",
+                    f"{default(found)} GiB by default and {least(found)} at the smallest budget, where diffusers "
+                    f"needs {theirs(found)}",
+                    "Counted for a GPU",
+                ]
+                for name, found in (("Wan 2.1", peak), ("Qwen-Image", qwen), ("FLUX.1", flux))
+            ),
+            [
+                f"Memory traffic between Wan 2.1's convolutions, {_label(row('traffic', WAN21))[2]}",
+                f"{moved[0]} GB, where diffusers moves {moved[1]}",
+                "Counted for a GPU",
+            ],
+            [
+                "Decoding speed, over diffusers'",
+                f"{speed_up('speed', QWEN)} times for Qwen-Image, {speed_up('decoding', WAN21)} for Wan 2.1, "
+                f"{speed_up('speed', FLUX)} for FLUX.1 and {speed_up('speed', DC)} for DC-AE",
+                "Timed on a CPU",
+            ],
+        ]
+    except StopIteration:
+        return ""
+    return _markdown(lines)
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _in_order(results: Result) -> list[Result]:
     """By model, in whatever order they were run."""
     rows = [row | {"limit": results["limit_flops"][row["dtype"]]} for row in results["rows"].values()]
     return sorted(
-        rows, key=lambda row: (row["dtype"] != "float32", row["model"], list(row["size"]), row["task"] != "encode")
+        rows,
+        key=lambda row: (row["dtype"] != "float32", row["model"], list(row["size"]), row["task"], row["budget"] or 0),
     )
 
 
 def tables(results: Result) -> dict[str, str]:
     """In Markdown, by name. A table without rows is left out."""
     machine = results["machine"]
-    limits = ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in results["limit_flops"].items())
     versions = ", ".join(f"{NAMES.get(name, name)} {version}" for name, version in machine["versions"].items())
     hardware = f"{machine['device']}, {machine['threads']} threads, {machine['instructions']}"
-    found = {"machine": f"{hardware}; {versions}. Its limit is {limits}.\n"}
+    found = {"machine": f"{hardware}; {versions}.\n"}
     for name, (belongs, columns) in TABLES.items():
         if rows := [row for row in _in_order(results) if belongs(row)]:
             lines = [["Model", "Call", "Size", *columns], ["---"] * (3 + len(columns))]
             lines += [[*_label(row), *(cell(row) for cell in columns.values())] for row in rows]
-            found[name] = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+            found[name] = _markdown(lines)
     return found
 
 
 def filled(page: str, results: Result) -> str:
     """`page` with each table between its marks, `<!-- NAME -->` and `<!-- end -->`."""
-    found = tables(results)
+    found = tables(results) | {"headlines": _headlines(results)}
     return re.sub(
         r"<!-- (?!end)(\w+) -->\n.*?<!-- end -->",
         lambda m: f"<!-- {m[1]} -->\n\n{found[m[1]]}\n<!-- end -->",
@@ -126,23 +232,24 @@ def filled(page: str, results: Result) -> str:
     )
 
 
-def chart(results: Result, path: Path) -> None:
+def gradients_chart(path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = [row for row in _in_order(results) if row["section"] in ("speed", "decoding")][::-1]
-    rows = [row for row in rows if (row["task"], row["dtype"]) == ("decode", "float32")]
-    rows = [row for row in rows if "diffusers" in row["contenders"]]
-    figure = Figure((7.5, 5.5), layout="constrained")
+    from .gradients import trade_off
+
+    figure = Figure((6.5, 3.6), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([" ".join(_label(row)) for row in rows], [row["ratio"] for row in rows], color="#3b6fb6")
-    axes.bar_label(bars, fmt="%.1f×", padding=3)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel(f"times faster than diffusers in float32\n{results['machine']['device']}")
+    axes.step(*zip(*trade_off(GRADIENTS[0])), "o-", where="post", color="#3b6fb6", markersize=4)
+    axes.set(xscale="log", xlabel="Peak memory in GiB", ylabel="Work of both passes, in forward passes", ylim=0)
+    axes.set_xticks(ticks := [12, 24, 48, 96, 192, 384], map(str, ticks))
+    axes.minorticks_off()
+    axes.set_title("Gradients through Wan 2.1's decoder, 81×480×832, counted in bfloat16", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
     measured = json.loads(Path(sys.argv[1] if sys.argv[1:] else RESULTS).read_text())
-    PAGE.write_text(filled(PAGE.read_text("utf-8"), measured), "utf-8")
-    chart(measured, PAGE.with_name("images") / "speed.png")
+    for page in (PAGE, ROOT / "README.md"):
+        page.write_text(filled(page.read_text("utf-8"), measured), "utf-8")
+    gradients_chart(PAGE.with_name("images") / "gradients.png")

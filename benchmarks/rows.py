@@ -5,7 +5,7 @@ from typing import NamedTuple
 FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
 COG, DC, QWEN21 = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0", "qwen-image-2.1-vae"
 LTX, LTX2, HUNYUAN, HUNYUAN15 = "ltx-video-0.9.5-vae", "ltx-2-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae"
-TAEF1, TAEW = "taef1", "taew2.1"
+TAEF1, TAEW, SEEDVR, H3 = "taef1", "taew2.1", "seedvr2-vae", "minimax-h3-vae"
 
 
 class Row(NamedTuple):
@@ -58,6 +58,10 @@ OVERHEAD = [
     for row in _both("overhead", model, size, 2.2, 2.2)
 ]
 """The same counts. The target is the most bytes between the products for each byte that they move themselves."""
+TILES = _both("tiles", H3, (39, 768, 1344), 0.5, 0.5)
+"""The same counts. The target is the most launches, and bytes between the products, for each of diffusers'."""
+UPSCALING = Row("upscaling", SEEDVR, "decode", (33, 1080, 1920), 0.85, budget=21)
+"""The target is the most arithmetic, as a share of what the network's definition takes."""
 CALLS = [
     Row("calls", model, "decode", size, target)
     for model, size, target in (
@@ -102,6 +106,9 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("speed", COG, short, 2, 2.5),
         *_both("speed", DC, image, 1.5, 1.6),
         Row("decoding", QWEN21, "decode", (image[0] // 2,) * 2, 2),
+        *(Row("decoding", model, "decode", (17, side, side), 2) for model in (WAN21, COG)),
+        Row("narrow", H3, "decode", (22, 256, 448), 1),
+        Row("narrow", H3, "encode", (22, 128, 128), 1),
         Row("decoding", TAEF1, "decode", image, 1.5),
         Row("decoding", TAEW, "decode", clip, 1),  # diffusers lacks it.
         *(Row("decoding", model, "decode", clip, 2) for model in (LTX, LTX2)),
@@ -124,12 +131,14 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
         Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
         *GRADIENTS,
-        Row("step", WAN21, "decode", (81, 480, 832) if gpu else (49, 64, 64), 0.25),
+        Row("step", WAN21, "decode", (81, 480, 832) if gpu else (49, 48, 48), 0.25),
         *CALLS,
         *(row._replace(section="host", target=2) for row in CALLS),
         *(row._replace(section="peaks", target=1) for row in CALLS if row.model != TAEF1),
         *TRAFFIC,
         *OVERHEAD,
+        *TILES,
+        UPSCALING,
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

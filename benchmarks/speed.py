@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-import vaezoo
+import vaezoo.diffusers
 from vaezoo._measure import peak_memory, timed
 
 from . import contenders, engines, measure
@@ -69,13 +69,15 @@ def _contenders(vae: vaezoo.Autoencoder, x: torch.Tensor, row: Row, args: Namesp
             ("diffusers-channels-last", contenders.channels_last),
             ("diffusers-compiled", contenders.compiled),
         ):
-            yield from [(name, contenders.call(tuned(stock), row.task))] if name in chosen else ()
+            if name in chosen:
+                yield name, contenders.call(tuned(stock), row.task)
         if x.is_cpu and chosen & engines.ENGINES.keys():
             with tempfile.TemporaryDirectory() as folder:
                 path = engines.exported(contenders.theirs(contenders.twin(vae).float()), row.task, x, Path(folder))
                 opened = {name: open_(path, x.dtype) for name, open_ in engines.ENGINES.items() if name in chosen}
             yield from ((name, call) for name, call in opened.items() if call is not None)
-    yield "vaezoo", contenders.call(vae, row.task)
+    # diffusers' class of H3 takes and gives standardised pixels, as our swap-in does.
+    yield "vaezoo", contenders.call(vaezoo.diffusers.swap(vae) if vae.arch.tiled else vae, row.task)
     if chosen & {"prepacked", "compiled"}:
         packed = contenders.twin(vae).prepack()
         yield "prepacked", contenders.call(packed, row.task)

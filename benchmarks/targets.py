@@ -9,8 +9,21 @@ OURS = ("vaezoo", "prepacked", "compiled")
 """The default call; after `prepack()`; and after `compile()` as well."""
 OVER_BEST_ENGINE = {"float32": 1.5, "bfloat16": 1.1}
 OVER_OPENVINO = 2
-SHARE_OF_LIMIT = 0.6
-LESS_IS_BETTER = ("scaling", "memory", "length", "gradients", "step", "calls", "host", "peaks", "traffic", "overhead")
+SHARE_OF_PEAK_FLOPS = 0.6
+LESS_IS_BETTER = (
+    "scaling",
+    "memory",
+    "length",
+    "gradients",
+    "step",
+    "calls",
+    "host",
+    "peaks",
+    "traffic",
+    "overhead",
+    "tiles",
+    "upscaling",
+)
 
 
 def best_of(row: dict[str, Any], ours: bool) -> tuple[str, float] | None:
@@ -28,7 +41,7 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
         row["ratio"] > target if row["section"] in LESS_IS_BETTER else row["ratio"] < target
     ):
         yield f"{row['ratio']:.2f} against {target:g}"
-    if row["section"] == "gradients" and row["bytes"] > row["budget"] << 30:
+    if row["budget"] and row["bytes"] > row["budget"] << 30:
         yield "a peak above the budget"
     if row["section"] == "training" and found["vaezoo"]["peak_bytes"] > found["diffusers"]["peak_bytes"]:
         yield "a higher peak than diffusers'"
@@ -42,5 +55,5 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
         yield f"{lead:.2f} times OpenVINO"
     if "compiled" in found and found["compiled"]["median"] > found["vaezoo"]["median"]:
         yield "slower compiled"
-    if on_cpu and row["flops_per_second"] < SHARE_OF_LIMIT * limit:
-        yield f"{row['flops_per_second'] / limit:.0%} of the limit"
+    if on_cpu and row["flops_per_second"] < SHARE_OF_PEAK_FLOPS * limit:
+        yield f"{row['flops_per_second'] / limit:.0%} of the processor's peak FLOP/s"

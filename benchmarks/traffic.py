@@ -6,7 +6,6 @@ half-precision convolution that is not channels-last, and a group norm reads its
 """
 
 import math
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -116,7 +115,11 @@ def of_row(row: Row) -> Iterator[tuple[str, Traffic]]:
         yield "diffusers", counted(lambda: contenders.call(model, row.task)(x))
 
 
-def measure(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def measure(row: Row, *_: Any) -> dict[str, Any]:
     found = dict(of_row(row))
-    ratio = found["triton"].other_bytes / (found["triton"].product_bytes if row.section == "overhead" else 1e9)
+    ours = found["triton"]
+    if row.section == "tiles":
+        ratio = max(ours.launches / found["diffusers"].launches, ours.other_bytes / found["diffusers"].other_bytes)
+    else:
+        ratio = ours.other_bytes / (ours.product_bytes if row.section == "overhead" else 1e9)
     return {name: vars(traffic) for name, traffic in found.items()} | {"ratio": ratio}

@@ -27,8 +27,10 @@ class Entry:
     """The means and deviations that standardise pixels in [0, 1], if diffusers' class takes and gives those."""
     frames_in_comfyui: tuple = (1, 11, 23)
     """The lengths at which to compare with a real ComfyUI, which departs from the authors at others."""
+    for_comfyui: dict = field(default_factory=dict)
+    """Changes after which ComfyUI's model shows the whole config, as it does for the published sizes."""
     joins_by_cat: frozenset = frozenset()
-    """The sides of the tensors, all of latent size, that it copies with `cat` on a GPU, for 16×16 latents."""
+    """The last two sizes of the tensors that it copies with `cat` on a GPU, for 16×16 latents."""
 
 
 def _without_first_stage(config):
@@ -111,6 +113,7 @@ H3_FEWEST = {"block_out_channels": (8, 8), "decoder_num_layers": 1} | dict.fromk
     ("spatial_downsample_factors", "temporal_downsample_factors"), (2, 2)
 )
 H3_TRAITS = {"least_side": 2, "pixel_statistics": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+H3_PICTURE_JOINS = frozenset({(64, 64), (4, 64), (16 * 16, 64)})
 
 ENTRIES = {
     "kl": Entry("sd15-vae", KL, KL_WIDE, KL_FEWEST, "decoder.mid.block_1.conv1.weight"),
@@ -174,7 +177,13 @@ ENTRIES = {
         **LTX_TRAITS,
     ),
     "ltx-strided": Entry("ltx-video-0.9.5-vae", LTX_STRIDED, **LTX_TRAITS),
-    "ltx2": Entry("ltx-2-vae", LTX_2, least_side=2, **LTX_TRAITS),
+    "ltx2": Entry(
+        "ltx-2-vae",
+        LTX_2,
+        least_side=2,
+        for_comfyui={"upsample_residual": (True, False)},
+        **LTX_TRAITS,
+    ),
     "hunyuan": Entry(
         "hunyuan-video-vae",
         KL | {"latent_channels": 4, "spatial_compression_ratio": 4, "scaling_factor": 0.476986},
@@ -209,6 +218,7 @@ ENTRIES = {
         "decoder.up_blocks.0.upsamplers.0.upscale_conv.weight",
         steps="any",
         in_diffusers=False,
+        joins_by_cat=frozenset({(128, 8), (128, 16)}),  # Its upsamplers' weights.
     ),
     "h3": Entry(
         "minimax-h3-vae",
@@ -219,8 +229,28 @@ ENTRIES = {
         steps="any",
         fewest_latent_frames_in_diffusers=3,
         frames_in_comfyui=(11, 23),
+        joins_by_cat=frozenset({(64, 64), (4, 64), (7 * 16 * 16, 64)}),  # Its weights and windows, and its tokens.
+        for_comfyui={
+            "block_out_channels": (32,) * 4,
+            "spatial_downsample_factors": (2, 2, 2, 1),
+            "temporal_downsample_factors": (1, 2, 2, 1),
+        },
         **H3_TRAITS,
     ),
-    "h3-image": Entry("minimax-h3-image-vae", H3, fewest=H3_FEWEST, **H3_TRAITS),
-    "h3-pruna": Entry("p-h3-image-vae", H3, fewest=H3_FEWEST, **H3_TRAITS),
+    "h3-image": Entry("minimax-h3-image-vae", H3, fewest=H3_FEWEST, joins_by_cat=H3_PICTURE_JOINS, **H3_TRAITS),
+    "h3-pruna": Entry("p-h3-image-vae", H3, fewest=H3_FEWEST, joins_by_cat=H3_PICTURE_JOINS, **H3_TRAITS),
 }
+
+_NARROW_TAEHV = {"encoder_width": 8, "decoder_widths": (16, 8, 8, 8)}
+IN_NO_OTHER_LIBRARY = {
+    **dict.fromkeys(("taew2.2", "taeltx2", "taecvx", "taeh3", "lighttaew2.1", "lighttaehy1.5"), _NARROW_TAEHV),
+    **{name: {} for name in ("taef2", "taesana", "taeqi2.1")},
+    "qwen2d-vae": {"base_dim": 8, "dim_mult": (1, 2, 2), "num_res_blocks": 1},
+    "ltx-2.3-pruna-vae": {
+        "block_out_channels": (16, 32, 64, 64),
+        "decoder_block_out_channels": (8, 16, 24, 64),
+        "layers_per_block": (1,) * 5,
+        "decoder_layers_per_block": (1,) * 5,
+    },
+}
+"""Variants of the families above that diffusers cannot run, and the changes that make them small."""

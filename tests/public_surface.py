@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 
 import vaezoo
+import vaezoo.comfyui
 import vaezoo.diffusers
 from tests.conftest import ROOT
 from vaezoo._cli.arguments import parser as vaezoo_parser
@@ -52,6 +53,7 @@ def surface():
     lines += [f"vaezoo.diffusers.{name}" for name in vaezoo.diffusers.__all__]
     lines += [signature(f"vaezoo.diffusers.{name}", getattr(vaezoo.diffusers, name)) for name in ("load", "swap")]
     lines += [signature("vaezoo.diffusers.AutoencoderKL.set_max_memory", vaezoo.diffusers.AutoencoderKL.set_max_memory)]
+    lines += [signature("vaezoo.comfyui.swap", vaezoo.comfyui.swap)]
     lines += [*flags(vaezoo_parser()), *flags(convert_parser()), *(f"model {name}" for name in vaezoo.list_models())]
     return list(dict.fromkeys(lines))
 

@@ -169,10 +169,12 @@ def test_kl_does_not_overflow_float16(logvar):
 def test_normalize_follows_the_config_and_inverts(name):
     vae = vaezoo.create(name, device="meta")
     config, z = vae.arch.to_config(), latents(vae, 2)
-    if name == "flux2-vae":
+    if hasattr(vae, "bn") and vae.bn is not None:
         vae.bn.to_empty(device="cpu")
         mean, variance = vae.bn.running_mean.copy_(noise(128)), vae.bn.running_var.copy_(noise(128) + 2)
         expected = (torch.pixel_unshuffle(z, 2) - mean[:, None, None]) / (variance[:, None, None] + 1e-4).sqrt()
+    elif name == "taef2":  # It takes FLUX.2's normalised latents, unpacked.
+        expected = torch.pixel_unshuffle(z, 2)
     elif name.startswith("ltx"):
         vae.latents_mean, vae.latents_std = noise(128), noise(128) + 2
         expected = (z - vae.latents_mean.view(-1, 1, 1, 1)) / vae.latents_std.view(-1, 1, 1, 1)
@@ -200,17 +202,14 @@ def test_cogvideox_15_inverts_its_scale_for_conditioning():
 
 def test_each_preview_model_has_its_siblings_latents():
     previews = {name: vaezoo.preview_for(name) for name in vaezoo.list_models()}
-    assert [previews[name] for name in ("flux1-vae", "sd15-vae", "qwen-image-vae", "wan2.2-vae")] == [
-        "taef1",
-        "taesd",
-        "taew2.1",
-        None,
-    ]
+    expected = {"flux1-vae": "taef1", "sd15-vae": "taesd", "qwen-image-vae": "taew2.1", "wan2.2-vae": "taew2.2"}
+    expected |= {"flux2-small-vae": "taef2", "minimax-h3-vae": "taeh3", "ltx-2.3-vae": "taeltx2.3", "seedvr2-vae": None}
+    assert {name: previews[name] for name in expected} == expected
     for name in filter(previews.get, previews):
         large, tiny = (vaezoo.create(one, device="meta") for one in (name, previews[name]))
-        assert large.latent_shape((1, 3, *[9] * large.causal, 64, 64)) == tiny.latent_shape(
-            (1, 3, *[9] * large.causal, 64, 64)
-        )
+        frames = [large.arch.timing.next_safe(9)] if large.causal else []
+        shape = (1, large.pixel_channels, *frames, 64, 64)
+        assert large.latent_shape(shape) == tiny.latent_shape(shape)
 
 
 def test_wan_clamps_unless_told_not_to():

@@ -22,7 +22,7 @@ from tests.entries import KL
 from tests.media import pan, photo, vaezoo_command, write_video
 from tests.processes import python
 from tests.swap_in import test_pipelines as pipelines
-from tests.zoo import least, small
+from tests.zoo import least, published_as, small
 from vaezoo._cli.arguments import parser
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main as convert
@@ -35,6 +35,12 @@ SHORTENED = {
     "examples/make_drawings.py": "--count=3 --size=32",
 }
 """Flags that are added to a recipe's command, so that it takes a moment and downloads nothing."""
+NARROW_LTX = {
+    "block_out_channels": (8, 16, 32, 64, 128),
+    "decoder_block_out_channels": (16, 32, 64),
+    "layers_per_block": (1,) * 5,
+    "decoder_layers_per_block": (1,) * 4,
+}
 
 
 def blocks(page, language):
@@ -65,15 +71,18 @@ def stand_ins(workplace, monkeypatch):
         "flux1-vae": flux,
         "wan2.1-vae": least("wan"),
         "taesd": small("taesd"),
+        "ltx-video-0.9.5-vae": vaezoo.create("ltx-video-0.9.5-vae", **NARROW_LTX),
     }
     for name, vae in models.items():
         vaezoo.save(vae, name)
-    for folder in ("pictures", "clips"):
-        Path(folder).mkdir()
+    for folder in ("pictures", "clips", "path/to/ComfyUI/custom_nodes"):
+        Path(folder).mkdir(parents=True)
     photo().save("pictures/a.jpg")
     Path("pictures/a.txt").write_text("a photograph")
     write_video("clips/a.mp4", pan(40))
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", small_pipeline)
+    with published_as("sd-vae-ft-mse", kl), published_as("flux1-vae", flux):
+        yield
 
 
 def small_pipeline(repo, torch_dtype=None):
@@ -139,7 +148,10 @@ def test_the_model_table_is_the_registry():
 def test_the_figures_are_those_of_the_benchmarks_json():
     page, results = report.PAGE.read_text("utf-8"), json.loads(report.RESULTS.read_text())
     assert report.filled(page, results) == page
-    assert all(f"<!-- {name} -->" in page for name in report.tables(results))
+    rounds = [len(one["seconds"]) for row in results["rows"].values() for one in row.get("contenders", {}).values()]
+    assert min(rounds) >= 3
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert report.filled(readme, results) == readme
 
 
 @pytest.mark.slow

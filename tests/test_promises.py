@@ -32,7 +32,7 @@ def test_all_that_is_public_is_pinned():
     assert set(surface()) - set(PINNED.read_text().splitlines()) == set()
     for module in (vaezoo, vaezoo.data, vaezoo.training):
         names = {name for name in dir(module) if not name.startswith("_")}
-        assert names - {"data", "diffusers", "training"} == set(module.__all__)
+        assert names - {"comfyui", "data", "diffusers", "training"} == set(module.__all__)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """Small models of every family, and inputs for them."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
 import vaezoo
 from tests.entries import ENTRIES
 from vaezoo._measure import peak_memory
+from vaezoo._registry import RECORDS
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 """Where the Triton kernels run."""
@@ -46,6 +50,11 @@ def small(kind, **overrides):
             if tensor.is_floating_point() and (tensor.ndim == 1 or name.endswith(("gamma", "scale1", "scale2"))):
                 tensor.add_(torch.rand_like(tensor) * 0.2 - 0.1)
     return vae
+
+
+def published_as(name, vae):
+    """A context in which `vae` has the sizes of the published model `name`, the only ones that ComfyUI builds."""
+    return mock.patch.dict(RECORDS, {name: dataclasses.replace(RECORDS[name], config=vae.arch.to_config())})
 
 
 def least(kind):

@@ -133,14 +133,9 @@ def test_the_tiny_authors_file_for_one_half_loads(tmp_path, no_grad):
 
 
 def test_relatives_of_the_tiny_models_are_refused_by_name():
-    sana = small("taesd").state_dict() | {"decoder.layers.2.conv.0.weight": torch.zeros(16, 16, 3, 3)}
+    tinier = vaezoo.create("taeqi2.1").state_dict() | {"decoder.layers.2.conv.0.weight": torch.zeros(256, 1, 7, 7)}
     other_decoder = {k: v for k, v in small("taehv").state_dict().items() if not k.startswith("decoder.1.")}
-    h3 = small("taehv", latent_channels=24, patch_size=2).state_dict()
-    for state, name in (
-        (sana, "taesana"),
-        (other_decoder | {"decoder.0.weight": torch.zeros(1)}, "super"),
-        (h3, "taeh3"),
-    ):
+    for state, name in ((tinier, "tinier"), (other_decoder | {"decoder.0.weight": torch.zeros(1)}, "super")):
         with pytest.raises(vaezoo.CheckpointError, match=f"unsupported autoencoder.*{name}"):
             vaezoo.load(state)
 

@@ -24,6 +24,7 @@ HIDDEN = ("norm_num_groups", "act_fn", "norm_eps", "temporal_compression_ratio",
 HIDDEN += ("encoder_out_shortcut", "decoder_in_shortcut", "decoder_conv_act_fn", "decoder_act_fns", "upsample_fn")
 HIDDEN += ("upsample_residual", "encoder_causal", "decoder_causal", "resnet_norm_eps", "spatial_compression_ratio")
 HIDDEN += ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode", "temporal_downsample_factors")
+HIDDEN += ("spatial_downsample_factors",)
 
 
 def same_weights(actual, expected):

@@ -23,7 +23,7 @@ def test_any_layout_to_any_other_and_back_is_bit_identical(kind, dtype, tmp_path
     for i, layout in enumerate([*LAYOUTS[vae.arch.family], "diffusers"]):
         target = tmp_path / f"{i}.safetensors"
         assert main(["convert", str(source), str(target), "--to", layout]) == 0
-        assert vaezoo.inspect(target).layout == ("taehv" if kind == "taehv" else layout)
+        assert vaezoo.inspect(target).layout == (layout if kind in IN_DIFFUSERS else LAYOUTS[vae.arch.family][0])
         source = target
     assert source.read_bytes() == (tmp_path / "start" / "diffusion_pytorch_model.safetensors").read_bytes()
     loaded = vaezoo.load(source, dtype=dtype)

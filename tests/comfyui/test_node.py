@@ -1,5 +1,6 @@
 """The node's contract. It runs against a stand-in, or against the checkout of ComfyUI that `COMFYUI` names."""
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import json
@@ -18,8 +19,7 @@ from tests.comfyui import stand_in
 from tests.conftest import ROOT
 from tests.entries import ENTRIES
 from tests.media import vaezoo_command
-from tests.zoo import FAMILIES, close, noise, small
-from vaezoo._families.family import families
+from tests.zoo import FAMILIES, close, noise, published_as, small
 from vaezoo._measure import peak_memory
 
 REAL = os.environ.get("COMFYUI")
@@ -67,11 +67,14 @@ def loaded(comfy, tmp_path):
             is_huge = sum(weight.numel() for weight in vaezoo.create(name, device="meta").parameters()) > 2e9
             vae = vaezoo.create(name, dtype=torch.float16 if is_huge else torch.float32)
         else:
-            vae = small(kind, **(IN_32_GROUPS if "norm_num_groups" in ENTRIES[kind].config else {}))
+            vae = small(
+                kind, **(IN_32_GROUPS if "norm_num_groups" in ENTRIES[kind].config else {}) | ENTRIES[kind].for_comfyui
+            )
         for key, tensor in vae.state_dict().items():
             if key.endswith(("_mean", "_std", "_var")):
                 tensor.uniform_(0.5, 1.5)
-        vaezoo.save(vae, path, "comfyui" if REAL else families()[vae.arch.family].comfyui(vae.arch))
+        with contextlib.nullcontext() if REAL else published_as(name, vae):
+            vaezoo.save(vae, path, "comfyui")
         del vae
         with safetensors.safe_open(path, "pt") as file:
             weights, metadata = {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata()  # noqa: SIM118

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vaezoo
-from benchmarks import gradients, host, rows, traffic
+from benchmarks import gradients, host, memory, rows, traffic
 from tests.entries import ENTRIES
 from tests.processes import python
 from tests.spies import Graphs, Operations
@@ -27,6 +27,19 @@ def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
         merging = 2 * (backend == "torch" and row.task == "decode" and row.model in (rows.TAEF1, rows.HUNYUAN))
         assert found[backend].launches <= found["diffusers"].launches + merging
         assert found[backend].other_bytes <= found["diffusers"].other_bytes
+
+
+@pytest.mark.parametrize("row", rows.TILES, ids=lambda row: row.key)
+@pytest.mark.slow
+def test_batched_tiles_launch_and_move_at_most_half_of_what_diffusers_does(row):
+    assert traffic.measure(row)["ratio"] <= row.target
+
+
+@pytest.mark.slow
+def test_seedvr_decodes_a_long_1080p_clip_on_one_card_with_less_arithmetic():
+    found = memory.upscaling(rows.UPSCALING)
+    assert found["bytes"] <= rows.UPSCALING.budget << 30
+    assert found["ratio"] <= rows.UPSCALING.target
 
 
 @pytest.mark.parametrize("row", rows.CALLS, ids=lambda row: row.key)

@@ -41,7 +41,7 @@ def test_a_decoding_equals_the_whole_clip_however_it_is_cut(kind, sizes, recordi
 def test_an_encoding_equals_the_whole_clip_however_it_is_cut_and_the_end_is_padded(kind, sizes, recording):
     vae = small(kind)
     sizes = [1, *sizes][::-1] if recording else [1, *sizes]
-    x = pixels(vae, sum(sizes), latent=(2, 3))
+    x = pixels(vae, sum(sizes), latent=(2, 3))[:, :, : sum(sizes)]
     with torch.set_grad_enabled(recording):
         streamed = stream(vae.encode_step, x, sizes)[0]
         expected = vae.encode(x, pad=True).mean

@@ -73,7 +73,8 @@ def keeps_sides(layer):
 CHANGES = {
     hook: lambda layer: not list(layer.children()),
     patch_forward: lambda layer: isinstance(layer, (*CONVOLUTIONS, nn.GroupNorm, nn.Linear)),
-    patch_conv_forward: lambda layer: isinstance(layer, CONVOLUTIONS),
+    # diffusers ignores this patch on H3's causal layers, where we honour it.
+    patch_conv_forward: lambda layer: isinstance(layer, CONVOLUTIONS) and "H3" not in type(layer).__name__,
     scale_weight: lambda layer: isinstance(layer, (*CONVOLUTIONS, nn.GroupNorm, nn.Linear)),
     drop_bias: lambda layer: isinstance(layer, (*CONVOLUTIONS, nn.Linear)),
     wrap_around: lambda layer: isinstance(layer, CONVOLUTIONS) and any(layer.padding),

@@ -25,7 +25,8 @@ class RoundTrip:
 
     def __init__(self, codec: Codec, path: Path, name: str, options: Options, sizing: Sizing | None = None) -> None:
         self._codec, self._path, self._name, self._options = codec, path, name, options
-        self._padding = Sizing(codec.vae.spatial_factor)
+        factor = codec.vae.spatial_factor
+        self._padding = Sizing(factor, least_side=factor * codec.vae.arch.least_latent_side)
         self._sizing = sizing or self._padding
         self.clip = Clip(path, options.max_pixels, options.fps) if is_clip(path) else None
         self.size, self.latent_shape, self.seconds = list[int](), list[int](), 0.0

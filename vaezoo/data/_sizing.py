@@ -65,6 +65,8 @@ class Sizing:
     multiple: int
     buckets: list[list[int]] | None = None
     crop: str = "none"
+    least_side: int = 1
+    """What padding must reach."""
 
     def __post_init__(self) -> None:
         for height, width in self.buckets or ():
@@ -97,8 +99,9 @@ class Sizing:
 
     def pad(self, x: Tensor) -> Tensor:
         """Repeat the last row and column up to a valid size."""
-        lines = (0, -x.shape[-1] % self.multiple, 0, -x.shape[-2] % self.multiple)
+        height, width = self.padded_size(x)
+        lines = (0, width - x.shape[-1], 0, height - x.shape[-2])
         return F.pad(x, lines + (0, 0) * (x.ndim == 5), mode="replicate") if any(lines) else x
 
     def padded_size(self, x: Tensor) -> tuple[int, ...]:
-        return tuple(n + -n % self.multiple for n in x.shape[-2:])
+        return tuple(max(n + -n % self.multiple, self.least_side) for n in x.shape[-2:])

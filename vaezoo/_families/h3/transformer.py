@@ -62,9 +62,15 @@ class Attention(Block):
             return y.transpose(1, 2).flatten(2).transpose(1, 2)[:, :, None]
 
         joined = linear_joined([self.to_q, self.to_k, self.to_v], x)
-        scores = 4 * torch.get_num_threads() * min(x.shape[-1], 256) * (min(x.shape[-1], 512) + x.shape[1] // count + 2)
+        scores = 4 * min(x.shape[-1], 256) * (min(x.shape[-1], 512) + x.shape[1] // count + 2)  # Bytes for each thread.
         copies = 1.5 if x.dtype.itemsize > 2 or backend_of(x).fuses else 3.5
-        y = mapped(attended, joined, shape=(*x.shape[:-1], wanted), copies=copies, extra=lambda rows: scores)
+        y = mapped(
+            attended,
+            joined,
+            shape=(*x.shape[:-1], wanted),
+            copies=copies,
+            extra=lambda rows: scores * torch.get_num_threads(),
+        )
         del joined
         return linear(self.to_out[0], y)
 

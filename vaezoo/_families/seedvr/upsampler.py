@@ -116,7 +116,9 @@ class Upsample(Block):
 
 
 def _with_ones(x: Tensor) -> Tensor:
-    return nn.functional.pad(x.movedim(1, -1), (0, _ONES), value=1).movedim(-1, 1)
+    y = x.new_empty(len(x), *x.shape[2:], x.shape[1] + _ONES).movedim(-1, 1)
+    y[:, :-_ONES], y[:, -_ONES:] = x, 1
+    return y
 
 
 def _phase_weight(kernel: Tensor, unfolding: Tensor, bias: Tensor, recipe: Recipe, row: int, column: int) -> Tensor:
