@@ -15,11 +15,11 @@ import vaezoo
 import vaezoo.data
 
 
-def previewer(tiny: vaezoo.Autoencoder, folder: Path, side: int) -> Callable[..., dict[str, Any]]:
+def previewer(tiny: vaezoo.Autoencoder, folder: Path, size: tuple[int, ...]) -> Callable[..., dict[str, Any]]:
     """A `callback_on_step_end` that writes a picture of each step. Of a video, that is the first frame."""
 
     def write_preview(pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        latents = tiny.denormalize(tensors["latents"][:1], size=(side, side))
+        latents = tiny.denormalize(tensors["latents"][:1], size=size)
         vaezoo.data.write(
             folder / f"step-{step:03}.png", tiny.decode(latents[:, :, 0] if latents.ndim == 5 else latents)[0]
         )
@@ -35,19 +35,23 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("output", type=Path, help="a folder for the pictures")
     parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--frames", type=int, help="for a video pipeline")
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
     if (name := vaezoo.preview_for(args.vae)) is None:
         parser.error(f"there is no tiny decoder for {args.vae}")
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     pipe = diffusers.DiffusionPipeline.from_pretrained(args.pipeline, torch_dtype=dtype).to(device)
-    callback = previewer(vaezoo.load(name, device=device, dtype=dtype), args.output, args.size)
+    length = {"num_frames": args.frames} if args.frames else {}
+    size = (*length.values(), args.size, args.size)
+    callback = previewer(vaezoo.load(name, device=device, dtype=dtype), args.output, size)
     pipe(
         prompt=args.prompt,
         height=args.size,
         width=args.size,
         num_inference_steps=args.steps,
         callback_on_step_end=callback,
+        **length,
     )
     print(f"wrote {args.steps} pictures to {args.output}")
 

@@ -52,7 +52,7 @@ def fill(folder, count):
 @every_model
 @pytest.mark.filterwarnings("ignore:With trained weights")
 def test_the_dataset_gives_the_normalised_posterior_of_each_file(kind, folder, encode, no_grad):
-    vae = small(kind)
+    vae = small(kind, **({"scaling_factor": 0.7} if kind == "taehv" else {}))
     vaezoo.save(vae, folder.parent / "vae")
     photo().save(folder / "a.png")
     write_video(folder / "b.mp4", pan(19, 16, 16))

@@ -116,8 +116,11 @@ def test_gradients_match_diffusers(kind):
     vae = small(kind).train()
     theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17)
     loss_of(vae(x)[0]).backward()
-    loss_of(from_diffusers(vae, theirs(to_diffusers(vae, x)).sample)).backward()
-    same_gradients(gradients(vae), gradients(theirs))
+    timestep = {"temb": x.new_zeros(len(x))} if getattr(vae.arch, "timestep_conditioning", False) else {}
+    loss_of(from_diffusers(vae, theirs(to_diffusers(vae, x), **timestep).sample)).backward()
+    # A weight that a call does not use has a gradient of zero here, which DDP needs, and none in diffusers.
+    unused = {name: torch.zeros_like(weight) for name, weight in theirs.named_parameters()}
+    same_gradients(gradients(vae), unused | gradients(theirs))
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])

@@ -43,7 +43,8 @@ def test_a_photograph_gives_diffusers_values_on_every_route(no_grad):
         assert (vae.encode(x).mean - z).norm() <= 2 * (rounded - z).norm()
     for recording, options in ((False, {}), (False, {"max_memory": "56MiB"}), (True, {})):
         with torch.set_grad_enabled(recording):
-            # The bound of `vaezoo check`. How the rounding compares with diffusers' depends on the processor.
+            # The bound of `vaezoo check`. Winograd's convolutions round more: against float64, their worst value was
+            # off by 0.7e-5 to 7e-5 over several photographs and sizes, and diffusers' by 0.2e-5 to 1.1e-5.
             assert (vae.encode(x, **options).mean - z).norm() <= 1e-4 * z.norm()
             close(vae.decode(z, **options), y, 1e-4)
     assert (y - x).square().mean() < 4 / 10**2  # 20 dB: these are trained weights.

@@ -5,7 +5,6 @@ import torch
 
 import vaezoo
 from benchmarks import memory
-from benchmarks.rows import Row
 from tests.zoo import (
     CAUSAL,
     close,
@@ -22,7 +21,6 @@ from tests.zoo import (
     settled,
     small,
 )
-from vaezoo._measure import peak_memory
 
 
 def with_and_without(vae, run, **options):
@@ -82,15 +80,20 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     with_and_without(vae, run)
     for enabled in (False, True):
         vae.set_checkpointing(enabled)
-        peaks.append(peak_memory(lambda: run()[0].backward())[0])
+        # Of tensors. At these widths, the allocator's peak is mostly one convolution's workspace either way.
+        peaks.append(memory.counted(lambda: run()[0].backward()))
     assert peaks[1] < peaks[0]
 
 
 @pytest.mark.parametrize("name", ["wan2.1-vae", "cogvideox-5b-vae"])
 @pytest.mark.slow
 def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
-    row = Row("checkpointing", name, "decode", (33, 480, 720), 0.25)
-    assert memory.checkpointing(row, None, None, torch.float32)["ratio"] <= row.target
+    vae, peaks = vaezoo.create(name, device="meta"), []
+    z = torch.empty(vae.latent_shape((1, 3, 33, 480, 720)), device="meta", requires_grad=True)
+    for enabled in (False, True):
+        vae.set_checkpointing(enabled).zero_grad()
+        peaks.append(memory.counted(lambda: vae.decode(z).square().mean().backward()))
+    assert peaks[1] <= peaks[0] / 4
 
 
 @on(*(kind for kind in CAUSAL if not small(kind).arch.tiled))

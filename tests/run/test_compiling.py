@@ -17,6 +17,7 @@ from tests.zoo import (
     gradients,
     latents,
     least,
+    lengthened,
     loss_of,
     on,
     pixels,
@@ -52,7 +53,12 @@ def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     vae, graphs = least(kind), Graphs()
     # TAEHV's bare encoder takes whole groups of four frames.
     frames = 4 if (kind, name) == ("taehv", "encoder") else vae.arch.timing.next_safe(2)
-    args = [latents(vae, 2) if name.startswith("decode") else pixels(vae, frames)]
+    frames = 22 if (kind, name) == ("h3", "encode_step") else frames  # A shorter step gives nothing yet.
+    args = [
+        latents(vae, lengthened(vae, 1, first=False) if (kind, name) == ("h3", "decode_step") else 2)
+        if name.startswith("decode")
+        else pixels(vae, frames)
+    ]
     if name in STEPS:
         args.append(vae.decode_step(latents(vae, settled(vae, 2)), {})[1] if name == "decode_step" else {})
     fn = vae if name == "forward" else getattr(vae, name)

@@ -279,5 +279,5 @@ def test_the_swap_in_is_an_attribute_of_the_package():
 def test_the_preview_example_shows_each_step(recipe, tmp_path):
     (pipe, call), tiny = build(recipe), small("taesd")
     previewer = runpy.run_path(ROOT / "examples" / "preview.py")["previewer"]
-    picture(pipe, call | {"strength": 1.0, "callback_on_step_end": previewer(tiny, tmp_path, 32)})
+    picture(pipe, call | {"strength": 1.0, "callback_on_step_end": previewer(tiny, tmp_path, (32, 32))})
     assert [Image.open(file).size for file in sorted(tmp_path.iterdir())] == [(32, 32)] * 2

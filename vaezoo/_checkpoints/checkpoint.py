@@ -91,7 +91,8 @@ class Checkpoint:
     def _statistics_in_file(family: Family, container: Container) -> dict[str, Any]:
         """Some files have as tensors what belongs in the config."""
         names = [name for name in container.readers if name.rpartition(".")[2] in family.statistics_as_tensors]
-        return {name.rpartition(".")[2]: values.flatten().tolist() for name, values in container.read(names).items()}
+        found = container.read(names) if names else {}
+        return {name.rpartition(".")[2]: values.flatten().tolist() for name, values in found.items()}
 
     def _published_with_this_encoder(self, arch: Arch) -> Record | None:
         """Fine-tunes mostly keep the encoder, so a few of its values tell whose latents these are."""

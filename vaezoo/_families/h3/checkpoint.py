@@ -69,6 +69,9 @@ def _infer(shapes: Shapes, base: Config) -> Config:
             "spatial_downsample_factors": strides,
             "temporal_downsample_factors": base.get("temporal_downsample_factors", usual),
         }
+    elif "block_out_channels" not in base:  # The absent encoder only needs a stage for each stride.
+        stages = len(base.get("spatial_downsample_factors", H3Arch.spatial_downsample_factors))
+        config["block_out_channels"] = (*H3Arch.block_out_channels, *H3Arch.block_out_channels[-1:] * stages)[:stages]
     if "decoder" not in shapes.halves:
         return config
     side = math.prod((base | config).get("spatial_downsample_factors", H3Arch.spatial_downsample_factors))
