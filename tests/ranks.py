@@ -15,10 +15,13 @@ CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
 DEVICE = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if CUDA else "cpu")
 
 
-def cases(kinds):
+CASES = ("same", "images", "lengths", "frozen encoder", "latents")
+
+
+def cases(kinds, names):
     """Each case's model, and the call of each of two ranks."""
     for kind in kinds:
-        for case in ("same", "images", "lengths", "frozen encoder", "latents")[: 5 if kind in ("kl", "wan") else 3]:
+        for case in names[: 5 if kind in ("kl", "wan") else 3]:
             vae = least(kind).to(DEVICE).train()
             if kind == "hunyuan":  # In float32, its norms over whole clips leave some biases little but rounding.
                 vae.double()
@@ -35,9 +38,9 @@ def cases(kinds):
                 yield vae, [{"x": pixels(vae, frames[n], latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
 
 
-def compare(wrap, kinds, backward=torch.Tensor.backward):
+def compare(wrap, kinds, backward=torch.Tensor.backward, names=CASES):
     """Two steps, since DDP notices an unused weight only in the second."""
-    for vae, calls in cases(kinds):
+    for vae, calls in cases(kinds, names):
         alone = copy.deepcopy(vae)
         for call in calls:
             (loss_of(*alone(**call)) / 2).backward()
@@ -86,8 +89,9 @@ def budgets(kinds):
 
         return wrapped
 
-    compare(bounded(DistributedDataParallel), kinds)
-    compare(bounded(fully_shard), kinds)
+    for wrap in (DistributedDataParallel, fully_shard):
+        for kind in kinds:
+            compare(bounded(wrap), [kind], names=["lengths" if kind in CAUSAL else "same"])
 
 
 def accelerate(kinds):

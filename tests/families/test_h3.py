@@ -94,3 +94,9 @@ def test_an_int8_file_loads_as_plain_weights(rotated, tmp_path):
     state[name.replace("weight", "comfy_quant")] = torch.tensor([*b'{"format": "nvfp4"}'], dtype=torch.uint8)
     with pytest.raises(vaezoo.CheckpointError, match="nvfp4"):
         vaezoo.load(state, config=config)
+
+
+def test_wrapping_is_refused():
+    vae = small("h3")
+    with pytest.raises(vaezoo.UsageError, match="defined on tiles"):
+        vae.decode(latents(vae), wrap="both")

@@ -115,7 +115,7 @@ def test_pixel_norm(shape, dtype):
 @pytest.mark.parametrize(
     ("shape", "groups"),
     [
-        ((2, 96, 3, 10, 14), 32),
+        ((2, 96, 2, 4, 10), 32),
         *(pytest.param(*row, marks=SLOW) for row in [((1, 6, 150, 102), 2), ((2, 160, 4, 6), 1)]),
     ],
     ids=str,

@@ -17,7 +17,6 @@ from tests.zoo import (
     gradients,
     latents,
     least,
-    lengthened,
     loss_of,
     on,
     pixels,
@@ -39,26 +38,24 @@ def first(result):
 
 
 WHOLE, STEPS = ["encode", "decode", "forward", "encoder", "decoder"], ["encode_step", "decode_step"]
+CALLS = [("kl", name) for name in WHOLE] + [("wan", name) for name in WHOLE + STEPS]
+# Tracing takes seconds for each call. These two go through all of a family's own code, without a cache and with one.
+CALLS += [(kind, "forward") for kind in FAMILIES] + [(kind, "decode_step") for kind in FAMILIES if kind in CAUSAL]
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
         case(kind, name) if name in ("decode", "encode_step") else pytest.param(kind, name, marks=pytest.mark.slow)
-        for kind in FAMILIES
-        for name in WHOLE + STEPS * (kind in CAUSAL)
+        for kind, name in dict.fromkeys(CALLS)
     ],
 )
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     vae, graphs = least(kind), Graphs()
-    # TAEHV's bare encoder takes whole groups of four frames.
-    frames = 4 if (kind, name) == ("taehv", "encoder") else vae.arch.timing.next_safe(2)
-    frames = 22 if (kind, name) == ("h3", "encode_step") else frames  # A shorter step gives nothing yet.
-    args = [
-        latents(vae, lengthened(vae, 1, first=False) if (kind, name) == ("h3", "decode_step") else 2)
-        if name.startswith("decode")
-        else pixels(vae, frames)
-    ]
+    if name.startswith("decode"):
+        args = [latents(vae, max(2, vae.arch.timing.later("decode")))]
+    else:
+        args = [pixels(vae, vae.arch.timing.next_safe(2))]
     if name in STEPS:
         args.append(vae.decode_step(latents(vae, settled(vae, 2)), {})[1] if name == "decode_step" else {})
     fn = vae if name == "forward" else getattr(vae, name)
@@ -97,8 +94,8 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
-    period = 3 if vae.arch.usual_window else 2 * vae.arch.timing.later("decode")
-    for frames in (settled(vae, 2 + 2 * period), settled(vae, 2 + 3 * period)):
+    period = 3 if vae.arch.usual_window else max(2, vae.arch.timing.span) * vae.arch.timing.later("decode")
+    for frames in (settled(vae, 2 + period), settled(vae, 2 + 2 * period)):
         z = latents(vae, frames, batch=1, latent=(2, 3))
         close(vae.decode(z, window=vae.arch.usual_window), plain.decode(z, window=vae.arch.usual_window))
         counts.append(len(graphs.sizes))
@@ -124,7 +121,8 @@ def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
 
     vae = least(kind)
     for name, make in (("encode", pixels), ("decode", latents)):
-        x, other = make(vae, 1), make(vae, 1, batch=3, latent=(7, 5))
+        # The tiles of a model that has them depend on the size, so only its batch is free.
+        x, other = make(vae, 1), make(vae, 1, batch=3, latent=(4, 6) if vae.arch.tiled else (7, 5))
         axes = {"x": {0: "batch", x.ndim - 2: "height", x.ndim - 1: "width"}}
         torch.onnx.export(
             Call(vae, name).eval(), (x,), tmp_path / "a.onnx", dynamo=False, input_names=["x"], dynamic_axes=axes
@@ -189,12 +187,11 @@ def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor,
     vae, z = copy.deepcopy(plain).compile(fullgraph=True), latents(plain, 1, batch=1, latent=(16, 16))
     torch._dynamo.utils.counters.clear()
     close(vae.decode(z), plain.decode(z), 1e-4)
-    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with torch.profiler.profile() as profile:
         close(vae.decode(z[..., :15, :]), plain.decode(z[..., :15, :]), 1e-4)
-    assert 0 < graphs == torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 6
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 0
     assert any("embedding_bag" in event.key for event in profile.key_averages())
-    assert "compiled" in vae.explain("decode", z.shape).reason
+    assert "faster than compiling" in vae.explain("decode", z.shape).reason
 
 
 @pytest.mark.skipif(not IS_X86, reason="Winograd's kernel is for x86")

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.processes import python
-from tests.zoo import FAMILIES
+from tests.zoo import FAMILIES, small
 
 OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
+UNTILED = " ".join(kind for kind in OTHERS.split() if not small(kind).arch.tiled)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
         pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.slow),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("ddp", OTHERS, 2), ("fsdp", OTHERS, 2), ("rows", OTHERS, 3)]
+            for case in [("ddp", OTHERS, 2), ("fsdp", OTHERS, 2), ("rows", UNTILED, 3)]
         ),
     ],
 )

@@ -45,6 +45,7 @@ from tests.zoo import (
     small,
     smallest,
 )
+from vaezoo._families.wan.model import Wan
 
 NAMES = [name for name in ours.__all__ if name.startswith("Autoencoder")]
 
@@ -72,6 +73,8 @@ def test_signatures_defaults_and_attributes_are_diffusers(name):
                 [(p.name, p.default) for p in inspect.signature(getattr(k, method)).parameters.values()]
                 for k in classes
             )
+            if method == "decode" and issubclass(classes[0], Wan):  # These clamp, and can be told not to.
+                assert mine.pop() == ("clamp", True)
             assert (
                 mine == theirs
                 if CURRENT
@@ -258,7 +261,13 @@ def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, heig
     mine = pair(kind)[0]
     list(mine.decoder.parameters())[-2].mul_(20)
     spare *= kind in ("kl", "qwen", "cogvideox")
-    x = noise(1, 3, *[1] * mine.causal, height * mine.spatial_factor + spare, 2 * mine.spatial_factor + spare)
+    x = noise(
+        1,
+        mine.pixel_channels,
+        *[1] * mine.arch.has_frame_axis,
+        height * mine.spatial_factor + spare,
+        2 * mine.spatial_factor + spare,
+    )
     moments = encoded(mine, x)
     z = moments[:, : mine.latent_channels]
     y = mine.decode(z).sample
@@ -291,11 +300,12 @@ def test_forward_carries_the_posterior_through_wrappers(kind):
 @every_model
 @pytest.mark.slow
 def test_checkpointing_works_over_any_number_of_frames(kind):
-    mine, theirs = (vae.train() for vae in pair(kind))
+    dtype = torch.float64 if kind == "hunyuan" else torch.float32  # Its narrow groups amplify float32's rounding.
+    mine, theirs = (vae.train().to(dtype) for vae in pair(kind))
     mine.enable_gradient_checkpointing()
     assert mine.is_gradient_checkpointing
     for vae in (mine, theirs):
-        moments = encoded(vae, pixels(mine, latent=(2, 3)))
+        moments = encoded(vae, pixels(mine, latent=(2, 3)).to(dtype))
         loss_of(decoded(vae, moments[:, : mine.latent_channels])).backward()
     same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 

@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from ..._kernels.tensors import wide_dtype
+from ..._kernels.tensors import split_axis, wide_dtype
 from ..._kernels.torch.attention import attend
 from ..._ops import Block, FeatureMap, RMSNorm, checkpointed, gate, linear, linear_joined, mapped, norm, run
 from ..._ops.maps import backend_of, computed, is_dry
@@ -52,11 +52,11 @@ class Attention(Block):
         count, pixel_norm = self.heads, backend_of(x).pixel_norm.run
 
         def attended(joined: Tensor) -> Tensor:
-            heads = joined[:, :, 0].transpose(1, 2).unflatten(2, (3 * count, -1))
+            heads = split_axis(joined[:, :, 0].transpose(1, 2), 2, (3 * count, -1))
             normed = pixel_norm(
-                heads[:, :, : 2 * count].movedim(-1, 1), weight=None, shift=None, eps=self.eps, activation=None
+                heads[:, :, : 2 * count].movedim(3, 1), weight=None, shift=None, eps=self.eps, activation=None
             )
-            queries, keys = _rotated(normed.movedim(1, -1), rotation).transpose(1, 2).chunk(2, 1)
+            queries, keys = _rotated(normed.movedim(1, 3), rotation).transpose(1, 2).chunk(2, 1)
             del normed
             y = attend(queries[:, :, :wanted], keys, heads[:, :, 2 * count :].transpose(1, 2))
             return y.transpose(1, 2).flatten(2).transpose(1, 2)[:, :, None]
