@@ -131,7 +131,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
         Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
         *GRADIENTS,
-        Row("step", WAN21, "decode", (81, 480, 832) if gpu else (49, 48, 48), 0.25),
+        Row("step", WAN21, "decode", (81, 480, 832) if gpu else (33, 48, 48), 0.25),
         *CALLS,
         *(row._replace(section="host", target=2) for row in CALLS),
         *(row._replace(section="peaks", target=1) for row in CALLS if row.model != TAEF1),

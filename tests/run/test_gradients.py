@@ -65,7 +65,7 @@ def leanest(vae, direction, shape):
 @on(*FAMILIES, "wan22", "ltx2", "ltx-strided")
 def test_every_plan_gives_autograds_gradients_and_more_memory_means_less_work(kind, direction):
     vae = least(kind).double()
-    frames = 2 if kind == "hunyuan" else 9 if kind == "cogvideox" else 6
+    frames = {"hunyuan": 2, "cogvideox": 9, "ltx": 6, "h3": 6}.get(kind, 4)  # Each gives chunks of uneven lengths.
     x = input_for(vae, direction, frames, batch=2, latent=(4, 5)).double()
     expected, found = all_gradients(vae, x, functools.partial(call, vae, direction)), plans(vae, direction, x.shape)
     assert len(found) > 1

@@ -174,9 +174,9 @@ def test_windows_keep_to_a_budget(direction, no_grad):
 
 @every_family
 def test_gradients_survive_a_budget(kind):
-    vae = small(kind)
+    vae = small(kind).to(torch.float64 if kind == "hunyuan" else torch.float32)  # Its narrow groups amplify rounding.
     x, found = pixels(vae), []
-    for budget in (None, "8MiB"):
+    for budget in (None, (2 << 20) * vae.dtype.itemsize):
         vae.zero_grad()
         loss_of(*vae(x, max_memory=budget)).backward()
         found.append(gradients(vae))
@@ -221,6 +221,12 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
     same_gradients(gradients(vae), gradients(circular))
 
 
+@pytest.fixture
+def without_fused_attention(monkeypatch):
+    """As on a device that has no such kernel. The meta device otherwise stands for one that has."""
+    monkeypatch.setattr(attention, "_has_fused_kernel", lambda *_: False)
+
+
 @pytest.mark.parametrize(
     ("name", "direction", "shape", "recording"),
     [
@@ -232,6 +238,7 @@ def test_wrapping_is_circular_padding_and_has_its_gradients(kind, latent):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_fused_attention")
 def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     vae, x = vaezoo.create(name, device="meta"), torch.empty(shape, device="meta")
     with torch.set_grad_enabled(recording), Operations() as seen:
@@ -240,7 +247,7 @@ def test_no_tensor_reaches_two_to_the_31(name, direction, shape, recording):
     assert seen.largest < 2**31
 
 
-def test_attention_never_builds_all_its_scores():
+def test_attention_never_builds_all_its_scores(without_fused_attention):
     x = torch.empty(1, 8, 256, 256, device="meta")
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), Operations() as seen:
         assert _ops.softmax_attention(x, x, x).shape == x.shape

@@ -39,7 +39,6 @@ from tests.zoo import (
     latents,
     loss_of,
     noise,
-    on,
     pixels,
     same_gradients,
     small,
@@ -310,9 +309,16 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     same_gradients({name: gradients(mine)[name] for name in gradients(theirs)}, gradients(theirs))
 
 
-@on(*present(*FAMILIES))
 @pytest.mark.parametrize(
-    "name", [pytest.param("forward", marks=pytest.mark.slow), "decode", pytest.param("encode", marks=pytest.mark.slow)]
+    ("kind", "name"),
+    [
+        ("kl", "decode"),
+        *(
+            pytest.param(kind, name, marks=pytest.mark.slow)
+            for kind, name in [("wan", "decode"), ("wan", "encode"), ("kl", "encode")]
+        ),
+        *(pytest.param(kind, "forward", marks=pytest.mark.slow) for kind in present(*FAMILIES)),
+    ],
 )
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""

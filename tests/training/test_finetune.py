@@ -36,7 +36,7 @@ def arguments(tmp_path, kind, out):
         data,
         tmp_path / out,
         "--size=8",
-        "--frames=5",
+        f"--frames={9 if kind == 'cogvideox' else 5}",
         "--lr=3e-3",
         "--batch-size=2",
     ]
