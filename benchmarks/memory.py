@@ -134,10 +134,9 @@ def by_length(row: Row, *_: Any) -> dict[str, Any]:
 
 
 def upscaling(row: Row, *_: Any) -> dict[str, Any]:
-    """As `by_length`, and the arithmetic over that of the authors' code."""
-    vae = contenders.ours(row, "meta", torch.bfloat16)
+    """The counted peak of the GPU path in bfloat16, with the output, and its arithmetic over the authors' code's."""
+    vae, peaks = contenders.ours(row, "meta", torch.bfloat16), []
     decode = functools.partial(contenders.call(vae, "decode"), contenders.input_of(vae, row))
     with vaezoo.backend("triton"):
-        executed = measure.executed_flops(decode)
-    found = by_length(row)
-    return found | {"bytes": found["longer_bytes"], "ratio": executed / _SEEDVR_FLOPS}
+        executed = measure.executed_flops(lambda: peaks.append(counted(decode)))
+    return {"bytes": peaks[0], "ratio": executed / _SEEDVR_FLOPS}

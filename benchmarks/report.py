@@ -241,7 +241,7 @@ def gradients_chart(path: Path) -> None:
     axes = figure.subplots()
     axes.step(*zip(*trade_off(GRADIENTS[0])), "o-", where="post", color="#3b6fb6", markersize=4)
     axes.set(xscale="log", xlabel="Peak memory in GiB", ylabel="Work of both passes, in forward passes", ylim=0)
-    axes.set_xticks(ticks := [12, 24, 48, 96, 192, 384], map(str, ticks))
+    axes.set_xticks(ticks := [8, 12, 24, 48, 96], map(str, ticks))
     axes.minorticks_off()
     axes.set_title("Gradients through Wan 2.1's decoder, 81×480×832, counted in bfloat16", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)

@@ -130,6 +130,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
         *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
         Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
+        Row("length", SEEDVR, "decode", (33, 1080, 1920), 1.05),
         *GRADIENTS,
         Row("step", WAN21, "decode", (81, 480, 832) if gpu else (33, 48, 48), 0.25),
         *CALLS,

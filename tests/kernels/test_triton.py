@@ -229,9 +229,9 @@ def both_backends(run):
 @on(*FAMILIES, "ltx-strided", "wan22", "dc-bn")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
-    batch = 1 if vae.causal and kind != "wan22" else 2  # The interpreter runs each program in Python.
+    batch = 2 if kind in ("wan22", "dc", "dc-bn") else 1  # The interpreter runs each program in Python.
     x, z = (
-        pixels(vae, 9, batch=batch, latent=(3, 2)),
+        pixels(vae, 5 if vae.arch.tiled else 9, batch=batch, latent=(3, 2)),
         latents(vae, 4 if kind == "cogvideox" else 3, batch=batch, latent=(3, 2)),
     )
     close(*both_backends(lambda: vae.encode(x).mean), 1e-4)

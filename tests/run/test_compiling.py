@@ -46,7 +46,9 @@ CALLS += [(kind, "forward") for kind in FAMILIES] + [(kind, "decode_step") for k
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        case(kind, name) if name in ("decode", "encode_step") else pytest.param(kind, name, marks=pytest.mark.slow)
+        case(kind, name)
+        if (kind, name) in (("kl", "decode"), ("wan", "encode_step"))
+        else pytest.param(kind, name, marks=pytest.mark.slow)
         for kind, name in dict.fromkeys(CALLS)
     ],
 )
@@ -63,9 +65,8 @@ def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     assert len(graphs.sizes) == 1
 
 
-@pytest.mark.parametrize(
-    ("kind", "recording"), [("wan", True), pytest.param("cogvideox", False, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("kind", "recording"), [("wan", True), ("cogvideox", False)])
+@pytest.mark.slow
 def test_graphs_do_not_grow_with_clip_length(kind, recording):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs)
@@ -80,6 +81,7 @@ def test_graphs_do_not_grow_with_clip_length(kind, recording):
 
 
 @on("kl", "wan22", "dc")
+@pytest.mark.slow
 def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae = copy.deepcopy(plain).compile(fullgraph=True, dynamic=True, backend=graphs)

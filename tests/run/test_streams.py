@@ -11,10 +11,10 @@ from safetensors.torch import load, save
 
 import vaezoo
 from tests.entries import ENTRIES
-from tests.zoo import close, every_causal, every_model, latents, lengthened, pixels, settled, small
+from tests.zoo import close, every_causal, every_model, latents, lengthened, on, pixels, settled, small
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-freely_cut = pytest.mark.parametrize("kind", [kind for kind, entry in ENTRIES.items() if entry.steps == "any"])
+freely_cut = on(*(kind for kind, entry in ENTRIES.items() if entry.steps == "any"))
 
 
 def stream(step, x, sizes, **options):

@@ -1,11 +1,10 @@
 """One of diffusers' models beside its swap-in."""
 
 import diffusers
-import pytest
 
 import vaezoo.diffusers as ours
 from tests.entries import ENTRIES
-from tests.zoo import FAMILIES, IN_DIFFUSERS, latents, oracle, small
+from tests.zoo import FAMILIES, IN_DIFFUSERS, latents, on, oracle, small
 from vaezoo._registry import RECORDS
 
 CURRENT = not diffusers.__version__.startswith("0.3")
@@ -18,7 +17,7 @@ def present(*wanted):
 
 
 def kinds(*wanted):
-    return pytest.mark.parametrize("kind", present(*wanted))
+    return on(*present(*wanted))
 
 
 every_model, every_family = kinds(*IN_DIFFUSERS), kinds(*FAMILIES)

@@ -90,7 +90,7 @@ def test_signatures_defaults_and_attributes_are_diffusers(name):
         assert key.startswith("_") or wrong or public({"": getattr(mine, key)}) == public({"": value}), key
 
 
-@every_model
+@pytest.mark.parametrize("kind", present(*IN_DIFFUSERS))
 def test_results_are_diffusers_even_on_sizes_that_it_truncates(kind, no_grad):
     # A round trip through HunyuanVideo's narrow groups amplifies the rounding of float32.
     dtype = torch.float64 if kind == "hunyuan" else torch.float32
