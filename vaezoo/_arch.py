@@ -132,6 +132,10 @@ class Arch:
         """The statistics of latents that condition an image-to-video model."""
         return statistics
 
+    def in_diffusers(self, direction: Direction, call: Callable[..., Any], shape: Sequence[int]) -> Any:
+        """diffusers' `call` in that direction, made to take and give what ours does. None if it cannot take `shape`."""
+        return call
+
     def traits(self, direction: Direction) -> tuple[Any, ...]:
         """What tells this half from those of the family's other published models."""
         return (tuple(self.stage_widths(direction))[1:],)

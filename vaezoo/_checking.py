@@ -79,11 +79,12 @@ def check(vae: Autoencoder, name: str, inputs: dict[str, Tensor], dtype: torch.d
                 yield Finding(label, direction, backend, *found[:-1], found[-1] and not caveat, caveat)
                 if backend == "torch" and dtype != torch.float32:
                     bound = min(bound, max(FLOAT32_ERROR, HALF_ERROR_FACTOR * found[0]))
-            if theirs is not None:
+            stock = theirs and vae.arch.in_diffusers(
+                direction, functools.partial(_call_diffusers, theirs, direction), x.shape
+            )
+            if stock is not None:
                 found = _measured(
-                    functools.partial(_call_diffusers, theirs, direction, x),
-                    expected,
-                    MAX_HALF_ERROR if dtype != torch.float32 else bound,
+                    functools.partial(stock, x), expected, MAX_HALF_ERROR if dtype != torch.float32 else bound
                 )
                 yield Finding(label, direction, "diffusers", *found)
 
@@ -121,8 +122,8 @@ def _call(vae: Autoencoder, direction: Direction, x: Tensor) -> Tensor:
         return vae.encode(x).mean if direction == "encode" else vae.decode(x)
 
 
-def _call_diffusers(model: Any, direction: Direction, x: Tensor) -> Tensor:
-    result = getattr(model, direction)(x)[0]
+def _call_diffusers(model: Any, direction: Direction, *inputs: Tensor) -> Tensor:
+    result = getattr(model, direction)(*inputs)[0]
     return result if isinstance(result, Tensor) else result.mode()
 
 

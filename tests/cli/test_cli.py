@@ -10,7 +10,7 @@ from PIL import Image
 import vaezoo
 from tests.media import pan, photo, read_video, vaezoo_command, write_video
 from tests.processes import python
-from tests.zoo import every_family, small
+from tests.zoo import IN_DIFFUSERS, every_family, every_model, small
 from vaezoo._cli.arguments import parser
 from vaezoo.data import _videos
 from vaezoo.training import _comparing
@@ -139,3 +139,11 @@ def test_compare_measures_only_the_start_of_a_clip(tmp_path, monkeypatch):
     monkeypatch.setattr(_comparing, "peak_memory", peak_memory)
     assert vaezoo_command("compare", "demo-vae", "--data", tmp_path) == 0
     assert watched == [33]
+
+
+@every_model
+def test_check_finds_that_every_model_agrees_with_diffusers(kind, tmp_path, capsys):
+    vaezoo.save(small(kind), tmp_path)
+    assert vaezoo_command("check", tmp_path, "--size=16", "--json") == 0
+    backends = {row["backend"] for row in json.loads(capsys.readouterr().out)["results"]}
+    assert ("diffusers" in backends) == (kind in IN_DIFFUSERS)

@@ -81,7 +81,12 @@ class Model(Part):
         if getattr(self, "timestep_conditioning", False):
             z = torch.randn_like(z) * self.decode_noise_scale + (1 - self.decode_noise_scale) * z
             return self.plain.decode(self.plain.denormalize(z), timestep=self.decode_timestep)
-        return self.plain.decode(self.plain.denormalize(z) if self.is_normalised or self.is_scaled_outside else z)
+        y = self.plain.decode(self.plain.denormalize(z) if self.is_normalised or self.is_scaled_outside else z)
+        return to_levels(y) if self.plain.arch.tiled else y
+
+
+def to_levels(y):
+    return y.add_(1).div_(2).clamp_(0, 1)
 
 
 class VAE:
@@ -93,6 +98,7 @@ class VAE:
         self.latent_dim, self.vae_dtype, self.device = 2 + plain.causal, torch.float32, torch.device("cpu")
         self.patcher = ModelPatcher(self.first_stage_model, self.device, self.device)
         self.process_input = lambda pixels: pixels * 2 - 1
+        self.process_output = (lambda y: y) if plain.arch.tiled else to_levels
         self.format_encoded = plain.normalize if self.first_stage_model.is_scaled_outside else lambda z: z
         self.memory_used_decode = self.memory_used_encode = lambda shape, dtype: 2**40
 
@@ -118,7 +124,7 @@ class VAE:
             model.decode(z, output_buffer=(y := torch.empty(model.decode_output_shape(z.shape))))
         else:
             y = model.decode(z)
-        return y.add_(1).div_(2).clamp_(0, 1).movedim(1, -1)
+        return self.process_output(y).movedim(1, -1)
 
     def decode_tiled(self, *_, **__):
         raise AssertionError("tiles have seams")

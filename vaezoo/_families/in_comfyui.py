@@ -14,6 +14,8 @@ class InComfyUI:
     """Dotted names on ComfyUI's model that other nodes use, and that the node's model therefore has too."""
     knows_its_compression: ClassVar[bool] = True
     """False if the factor that ComfyUI states cannot be trusted to tell models apart."""
+    clamps: ClassVar[bool] = False
+    """True if ComfyUI's model clamps its pixels, although the authors' does not."""
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock

@@ -53,6 +53,9 @@ class Served(Weights):
             setattr(*self.owner_of(name), functools.reduce(getattr, name.split("."), stock))
         self.comfy_has_chunked_io = self._vae.causal
         self._black, self._white = original.process_input(torch.tensor([0.0, 1.0])).flatten()[[0, -1]].tolist()
+        # The range that its model gives may differ from the one that it takes. No clamp reaches these two values.
+        at_zero, at_half = original.process_output(torch.tensor([0.0, 0.5])).flatten()[[0, -1]].tolist()
+        self._gives = [(level - at_zero) / (2 * (at_half - at_zero)) for level in (0, 1)]
 
     @property
     def _vae(self) -> Autoencoder:
@@ -142,9 +145,9 @@ class Served(Weights):
         return shape[0], shape[1] // self._packing**2, *shape[2:-2], *(side * self._packing for side in shape[-2:])
 
     def _in_their_range(self, y: Tensor) -> Tensor:
-        if (self._black, self._white) == (-1, 1):
-            return y
-        return (y + 1) * ((self._white - self._black) / 2) + self._black
+        black, white = self._gives
+        y = y if (black, white) == (-1, 1) else (y + 1) * ((white - black) / 2) + black
+        return y.clamp(black, white) if self._conventions.clamps else y
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Autoencoder]:

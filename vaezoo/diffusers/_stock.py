@@ -4,6 +4,7 @@ from typing import Any
 
 import diffusers
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._autoencoder import Autoencoder
 from .._registry import Record
@@ -17,12 +18,14 @@ def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
     kind, config = getattr(diffusers, vae.arch.config_class, None), vae.arch.to_config()
     if kind is None or config.keys() & set(vae.arch.extensions):
         return None
-    if record is not None and record.repo is not None:
+    if record is not None and record.repo is not None and record.file is None:
         model = kind.from_pretrained(record.repo, subfolder=record.subfolder or "")
     else:
-        with torch.device("meta"):
+        # Buffers that are in no file, such as H3's rotary frequencies, need their values.
+        with register_module_parameter_registration_hook(lambda module, name, p: type(p)(p.to("meta"))):
             model = kind.from_config({key: list(v) if isinstance(v, tuple) else v for key, v in config.items()})
         model.load_state_dict(vae.state_dict(), assign=True)
+        torch.nn.Module.to(model, vae.device)
     for switch in ("use_framewise_encoding", "use_framewise_decoding"):  # Windows in time change the result.
         if getattr(model, switch, False):
             setattr(model, switch, False)

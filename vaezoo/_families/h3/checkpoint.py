@@ -116,6 +116,8 @@ def _statistics(weights: Mapping[str, Tensor], arch: Any, candidates: Names) -> 
 
 
 class _InComfyUI(Normalised):
+    clamps = True
+
     def frames(self, vae: Any, count: int) -> int:
         return min(count, vae.arch.timing.as_in_the_reference(count)) if vae.causal else count
 

@@ -1,7 +1,7 @@
 """The configs of the three models."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -94,6 +94,13 @@ class _Common(Arch):
 
     def traits(self, direction: Direction) -> tuple[Any, ...]:
         return super().traits(direction) if direction == "encode" else (self.width, self.config_class)
+
+    def in_diffusers(self, direction: Direction, call: Callable[..., Any], shape: Sequence[int]) -> Any:
+        from .model import with_other_pixels
+
+        if direction == "encode":
+            return lambda x: call(with_other_pixels(x, to_network=True))
+        return None if self.takes_clips and shape[2] < 3 else lambda z: with_other_pixels(call(z), to_network=False)
 
     def statistics(self) -> Statistics | None:
         if self.latents_mean is None or self.latents_std is None:

@@ -89,7 +89,7 @@ class H3(Autoencoder):
         self, x: FeatureMap, cache: Cache | None, settings: Settings, tiles: int | None = None, **_: Any
     ) -> Carried:
         """One clip, which sees none before it."""
-        x = mapped(functools.partial(_with_other_pixels, to_network=True), x, copies=2) if settings.maps_pixels else x
+        x = mapped(functools.partial(with_other_pixels, to_network=True), x, copies=2) if settings.maps_pixels else x
         network = functools.partial(self._encode_tiles, lean=tiles == 1)
         moments, carry = self._over_tiles("encode", network, x, settings, tiles), Carry(self, cache)
         carry.keep("latents", moments, 1)  # It only tells that the stream has begun.
@@ -135,7 +135,7 @@ class H3(Autoencoder):
             carry.keep("overlap", with_history(y, "copies", TAIL - 1) if cache is not None else y, TAIL)
         else:
             y = self._window(z, carry, decoded, ends=flush_lookahead is not None)
-        y = mapped(functools.partial(_with_other_pixels, to_network=False), y, copies=2) if settings.maps_pixels else y
+        y = mapped(functools.partial(with_other_pixels, to_network=False), y, copies=2) if settings.maps_pixels else y
         return y, carry.cache
 
     def _window(self, z: Any, carry: Carry, decoded: Callable[..., Any], ends: bool) -> FeatureMap:
@@ -183,7 +183,7 @@ def _recomputed(network: Callable[[Any], Any], x: Any) -> Any:
     return recompute(network, x) if isinstance(x, Tensor) else network(x)
 
 
-def _with_other_pixels(x: Tensor, to_network: bool) -> Tensor:
+def with_other_pixels(x: Tensor, to_network: bool) -> Tensor:
     """From [-1, 1] to the network's pixels, or back."""
     scales = tuple(0.5 / std if to_network else 2 * std for std in _STD)
     shifts = tuple((0.5 - mean) / std if to_network else 2 * mean - 1 for mean, std in zip(_MEAN, _STD))

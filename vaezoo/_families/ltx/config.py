@@ -1,7 +1,7 @@
 """The two forms of diffusers' config, and the one structure that both describe."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -234,6 +234,10 @@ class _Common(Arch):
     @property
     def timing(self) -> Timing:
         return self._derived[1]  # type: ignore[attr-defined]
+
+    def in_diffusers(self, direction: Direction, call: Callable[..., Any], shape: Sequence[int]) -> Any:
+        needs_timestep = direction == "decode" and self.timestep_conditioning
+        return (lambda z: call(z, z.new_zeros(len(z)))) if needs_timestep else call
 
     def stage_widths(self, direction: Direction) -> Sequence[int]:
         return self._derived[2][direction]  # type: ignore[attr-defined]
