@@ -55,11 +55,12 @@ def inputs_from(vae: Autoencoder, photograph: Tensor, side: int) -> dict[str, Te
         middle = photograph[None, :, top : top + short, left : left + short]
         return torch.nn.functional.interpolate(middle, (side, side), mode="bilinear", antialias=True)
 
+    photograph_only = {"photograph": square(side).unsqueeze(2) if vae.arch.has_frame_axis else square(side)}
     if not vae.causal:
-        return {"photograph": square(side)}
+        return photograph_only
     frames = vae.arch.timing.next_safe(17 if vae.temporal_factor > 4 or not vae.arch.timing.free else 9)
     clip = torch.stack([square(side // 4).roll(-t, -1) for t in range(frames)], 2)
-    return {"photograph": square(side).unsqueeze(2), "clip": clip}
+    return photograph_only | {"clip": clip}
 
 
 @torch.no_grad()

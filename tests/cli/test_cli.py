@@ -142,7 +142,10 @@ def test_compare_measures_only_the_start_of_a_clip(tmp_path, monkeypatch):
 
 
 @every_model
-def test_check_finds_that_every_model_agrees_with_diffusers(kind, tmp_path, capsys):
+def test_check_finds_that_every_model_agrees_with_diffusers(kind, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(
+        "vaezoo._kernels.select.available", lambda device: ["torch"]
+    )  # Interpreted Triton takes minutes.
     vaezoo.save(small(kind), tmp_path)
     assert vaezoo_command("check", tmp_path, "--size=16", "--json") == 0
     backends = {row["backend"] for row in json.loads(capsys.readouterr().out)["results"]}
