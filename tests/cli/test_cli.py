@@ -150,3 +150,14 @@ def test_check_finds_that_every_model_agrees_with_diffusers(kind, tmp_path, caps
     assert vaezoo_command("check", tmp_path, "--size=16", "--json") == 0
     backends = {row["backend"] for row in json.loads(capsys.readouterr().out)["results"]}
     assert ("diffusers" in backends) == (kind in IN_DIFFUSERS)
+
+
+def test_round_trips_through_two_models_lie_side_by_side(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo().save("a.png")
+    vaezoo.save(small("kl"), "other")
+    assert vaezoo_command("roundtrip", "demo-vae", "a.png") == 0
+    first = (tmp_path / "a-roundtrip.png").read_bytes()
+    assert [vaezoo_command("roundtrip", "other", "a.png") for _ in range(2)] == [0, 0]
+    assert {path.name for path in tmp_path.glob("a-*")} == {"a-roundtrip.png", "a-roundtrip-2.png"}
+    assert (tmp_path / "a-roundtrip.png").read_bytes() == first

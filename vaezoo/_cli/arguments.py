@@ -60,7 +60,10 @@ def _roundtrip(sub: argparse.ArgumentParser) -> None:
     _model(sub)
     sub.add_argument("input", type=Path, nargs="?", metavar="INPUT", help="default: a bundled photograph")
     sub.add_argument(
-        "-o", "--output", type=Path, help="default: NAME-roundtrip.png or .mp4 here; for a folder, nothing"
+        "-o",
+        "--output",
+        type=Path,
+        help="default: NAME-roundtrip.png or .mp4 here, numbered if another result has that name; for a folder, nothing",
     )
     sub.add_argument("--side-by-side", action="store_true", help="write the input beside its reconstruction")
     sub.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import statistics
 from argparse import Namespace
@@ -12,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from .._errors import NotFoundError, UsageError
-from .._overwriting import check_stamped_outputs, location_id, model_id, stamp_of
+from .._overwriting import check_stamped_outputs, is_stamped, location_id, model_id, stamp_of
 from .._registry import DATA
 from ..data import _images, _sources
 from ..data._media import VIDEOS, failing_alone
@@ -31,6 +32,8 @@ def run(args: Namespace) -> int:
     source, options = args.input or DATA / "sample.jpg", Options(**picked(args, *READING_OPTIONS))
     jobs = _jobs(source, args.output, args.exclude)
     settings = model_id(args.model), options.frames, options.fps, args.side_by_side
+    if args.output is None and not args.force and (default := jobs[0][2] if jobs else None):
+        jobs = [(*jobs[0][:2], _beside_other_results(default, stamp_of("roundtrip", location_id(source), settings)))]
     stamps = {output: stamp_of("roundtrip", location_id(path), settings) for _, path, output in jobs if output}
     check_stamped_outputs(stamps, [path for _, path, _ in jobs], [args.model], args.force)
     codec, results = open_model(args, args.model), []
@@ -80,6 +83,14 @@ def _jobs(source: Path, output: Path | None, exclude: list[str] | None) -> list[
             is_video = path.suffix.lower() in VIDEOS or (target.suffix.lower() in VIDEOS and _ending(path) == ".mp4")
             (video_writer() if is_video else _images).check_name(target)
     return jobs
+
+
+def _beside_other_results(default: Path, stamp: str) -> Path:
+    """`default`, or a numbered name if that holds the result of another model, input or option."""
+    numbered = (default.with_stem(f"{default.stem}-{number}") for number in itertools.count(2))
+    return next(
+        path for path in itertools.chain([default], numbered) if is_stamped(path, stamp) or not is_stamped(path)
+    )
 
 
 def _ending(path: Path) -> str:
