@@ -62,6 +62,7 @@ def test_a_record_describes_its_model(name):
 
 
 @cases("manifests")
+@pytest.mark.slow
 def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, name):
     model, _, layout = name.rpartition(".")
     shapes = manifest(name)

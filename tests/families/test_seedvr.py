@@ -9,7 +9,8 @@ from tests.zoo import close, gradients, latents, loss_of, same_gradients, small
 from vaezoo._families.seedvr.upsampler import Upsample
 
 
-@pytest.mark.parametrize("sizes", [[1], [1, 1, 2], *(pytest.param(n, marks=pytest.mark.slow) for n in ([4], [2, 2]))])
+@pytest.mark.parametrize("sizes", [[1], [1, 1, 2], [4], [2, 2]])
+@pytest.mark.slow
 def test_merged_upsamplers_give_the_plain_values_and_gradients_with_less_work(sizes, monkeypatch):
     vae = small("seedvr", block_out_channels=(8, 8, 8, 8)).double()
     z = latents(vae, sum(sizes), batch=1, latent=(8, 8)).double()

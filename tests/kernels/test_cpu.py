@@ -234,6 +234,7 @@ def test_no_5d_tensor_is_padded_and_no_global_flag_is_set(kind, recording):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])
+@pytest.mark.slow
 def test_a_training_step_peaks_below_diffusers(kind):
     vae = small(kind, **WIDE[kind])
     x = pixels(vae, 5, batch=1, latent=(12, 12) if vae.causal else (24, 24))

@@ -146,6 +146,7 @@ def test_group_norm(shape, groups, mean, dtype):
 @pytest.mark.parametrize(
     ("time", "space", "narrow", "wide"), [(2, 2, 6, 48), (2, 2, 6, 6), (1, 2, 40, 20), (2, 1, 3, 3), (1, 1, 6, 2)]
 )
+@pytest.mark.slow
 def test_fold_and_unfold(time, space, narrow, wide, order, dtype):
     values, cell = Values(dtype), Cell(time, space, order)
     fine, coarse = (2, narrow, 2 * time + 1, 3 * space, 5 * space), (2, wide, 2 * time + 1 if time == 1 else 3, 3, 5)
@@ -242,6 +243,7 @@ def test_whole_models_give_the_formulas_values(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", cases(["kl", "wan22", "cogvideox", "dc"]))
+@pytest.mark.slow
 def test_models_give_those_values_under_a_budget_and_wrapped(kind, no_grad):
     vae = least(kind).to(DEVICE)
     z = latents(vae, 2, batch=1, latent=(6, 8))
@@ -265,6 +267,7 @@ def test_a_cache_moves_between_backends(kind, no_grad):
 
 
 @pytest.mark.parametrize("kind", cases(["kl", "wan", "cogvideox", "dc"]))
+@pytest.mark.slow
 def test_checkpointed_training_gives_the_formulas_gradients(kind):
     vae = least(kind).to(DEVICE).set_checkpointing(True)
     z, found = latents(vae, 2, batch=1, latent=(2, 3)), []

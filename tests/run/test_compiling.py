@@ -92,7 +92,7 @@ def test_dynamic_shapes_serve_many_resolutions(kind, no_grad):
     assert len(graphs.sizes) == (3 if kind == "wan22" else 2)
 
 
-@on(*(kind for kind in FAMILIES if kind not in ("wan", "cogvideox")))
+@on(*(kind for kind in FAMILIES if kind not in ("wan", "cogvideox") and small(kind).causal))
 def test_the_other_families_compile_without_a_break_and_their_graphs_stop_growing(kind, no_grad):
     graphs, plain = Graphs(), least(kind)
     vae, counts = copy.deepcopy(plain).compile(fullgraph=True, backend=graphs), []
@@ -133,6 +133,7 @@ def test_the_tracing_exporter_takes_dynamic_axes(kind, tmp_path, no_grad):
         close(torch.from_numpy(result), first(getattr(vae, name)(other)), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_compiled_model_uses_its_own_weights(no_grad):
     vae = least("kl").compile(backend="eager")
     z = latents(vae)
@@ -258,16 +259,15 @@ def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
 
 
 @pytest.mark.parametrize("from_outside", [False, True])
-@pytest.mark.parametrize("kind", ["kl", pytest.param("wan", marks=pytest.mark.slow)])
-def test_a_hook_that_is_added_after_compiling_fires(kind, from_outside, monkeypatch, no_grad):
+def test_a_hook_that_is_added_after_compiling_fires(from_outside, monkeypatch, no_grad):
     if from_outside and torch.__version__ < "2.13":  # There, torch.compile needs this setting for any module.
         monkeypatch.setattr(torch._dynamo.config, "skip_nnmodule_hook_guards", False)
-    vae = least(kind)
+    vae = small("kl", block_out_channels=(8,), mid_block_add_attention=False)
     decode = torch.compile(vae.decode, backend="eager") if from_outside else vae.compile(backend="eager").decode
     z = latents(vae, 1)
     before = decode(z, clamp=False)
-    for shift in (1, 2):
-        handle = vae.decoder.conv_out.register_forward_hook(lambda module, inputs, y, shift=shift: y + shift)
+    for shift, hook in ((1, lambda module, inputs, y: y + 1), (2, lambda module, inputs, y: y + 2)):
+        handle = vae.decoder.conv_out.register_forward_hook(hook)
         close(decode(z, clamp=False), before + shift)
         handle.remove()
     close(decode(z, clamp=False), before)

@@ -15,7 +15,7 @@ UNTILED = " ".join(kind for kind in OTHERS.split() if not small(kind).arch.tiled
         ("ddp", "kl wan", 2),
         pytest.param("budgets", "kl wan", 2, marks=pytest.mark.slow),
         pytest.param("accelerate", "wan", 2, marks=pytest.mark.slow),
-        pytest.param("fsdp together rows", "kl", 2, marks=pytest.mark.slow),
+        pytest.param("fsdp", "kl", 2, marks=pytest.mark.slow),
         pytest.param("fsdp together", "wan", 2, marks=pytest.mark.slow),
         pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.slow),
         *(

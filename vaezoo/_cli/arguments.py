@@ -63,7 +63,7 @@ def _roundtrip(sub: argparse.ArgumentParser) -> None:
         "-o",
         "--output",
         type=Path,
-        help="default: NAME-roundtrip.png or .mp4 here, numbered if another result has that name; for a folder, nothing",
+        help="default: NAME-roundtrip.png or .mp4 here, numbered if another result has it; for a folder, nothing",
     )
     sub.add_argument("--side-by-side", action="store_true", help="write the input beside its reconstruction")
     sub.add_argument("--json", action="store_true", help="print JSON instead of a table")
