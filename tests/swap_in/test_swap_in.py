@@ -72,7 +72,7 @@ def test_signatures_defaults_and_attributes_are_diffusers(name):
                 [(p.name, p.default) for p in inspect.signature(getattr(k, method)).parameters.values()]
                 for k in classes
             )
-            if method == "decode" and issubclass(classes[0], Wan):  # These clamp, and can be told not to.
+            if CURRENT and method == "decode" and issubclass(classes[0], Wan):  # These clamp, and can be told not to.
                 assert mine.pop() == ("clamp", True)
             assert (
                 mine == theirs

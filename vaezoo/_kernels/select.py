@@ -75,8 +75,7 @@ def _checked(name: str | None, what: str, optional: bool = False) -> str | None:
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Selection:
-    # Under Dynamo, torch 2.11's `is_exporting()` is true for `torch.compile` too.
-    if torch.compiler._is_exporting_flag or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
+    if _is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
         return Selection(TORCH)
     if torch.compiler.is_compiling():
         return Selection(
@@ -140,3 +139,11 @@ def _triton_package() -> ModuleType | None:
     except ImportError:
         return None
     return importlib.import_module(".triton", __package__)
+
+
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def _is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it compiles. The flag behind it is right."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
