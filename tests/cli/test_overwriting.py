@@ -55,7 +55,7 @@ def test_a_command_replaces_its_own_result_and_no_other_file(command, output, re
 
 def test_the_result_of_another_job_is_kept(refused, tmp_path):
     assert vaezoo_command("roundtrip", "demo-vae", "in/a.png") == 0
-    refused("roundtrip vae in/a.png", "--force")
+    refused("roundtrip vae in/a.png -o a-roundtrip.png", "--force")
     assert vaezoo_command("finetune", "vae", "in", "out", *TRAIN.split()) == 0
     refused(f"finetune vae in out {TRAIN} --lr 1", "lr=1e-05")
     (tmp_path / "out" / "state.pt").unlink()
