@@ -32,9 +32,10 @@ def run(args: Namespace) -> int:
     source, options = args.input or DATA / "sample.jpg", Options(**picked(args, *READING_OPTIONS))
     jobs = _jobs(source, args.output, args.exclude)
     settings = model_id(args.model), options.frames, options.fps, args.side_by_side
-    if args.output is None and not args.force and (default := jobs[0][2] if jobs else None):
-        jobs = [(*jobs[0][:2], _beside_other_results(default, stamp_of("roundtrip", location_id(source), settings)))]
-    stamps = {output: stamp_of("roundtrip", location_id(path), settings) for _, path, output in jobs if output}
+    stamp_by_input = {path: stamp_of("roundtrip", location_id(path), settings) for _, path, output in jobs if output}
+    if args.output is None and not args.force:
+        jobs = [(name, path, out and _beside_other_results(out, stamp_by_input[path])) for name, path, out in jobs]
+    stamps = {output: stamp_by_input[path] for _, path, output in jobs if output}
     check_stamped_outputs(stamps, [path for _, path, _ in jobs], [args.model], args.force)
     codec, results = open_model(args, args.model), []
     for name, path, output in tqdm(jobs, unit="file", disable=len(jobs) == 1 or None):

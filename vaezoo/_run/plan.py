@@ -154,13 +154,16 @@ def _in_tiles(call: Call, room: float, like: Route | None) -> Route:
     routes = [usual._replace(tiles=count) for count in counts]
     if like is None and _may_split_batch(call):
         routes.append(routes[-1]._replace(samples=1))
+    if room == math.inf:
+        return routes[0]
+    peaks = dict[Route, int]()
     for route in routes:
-        if room == math.inf or estimate.forward(call, route) <= room:
+        peaks[route] = estimate.forward(call, route)
+        if peaks[route] <= room:
             return route
-    route = min(routes, key=lambda route: estimate.forward(call, route))
     if request.options.max_memory is not None and like is None:
-        raise too_small(request.options.max_memory, estimate.forward(call, route), request)
-    return route
+        raise too_small(request.options.max_memory, min(peaks.values()), request)
+    return min(peaks, key=peaks.__getitem__)
 
 
 def _in_bands(call: Call, room: float, like: Route | None, reason: str) -> Route:
