@@ -90,11 +90,11 @@ def close(actual, expected, tolerance=1e-5):
 
 def oracle(vae):
     """diffusers' model with the same config and weights."""
-    import diffusers
+    from vaezoo.diffusers._deriving import current_name, their_class
 
     config = vae.arch.to_config()
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in config.items()}
-    model = getattr(diffusers, config["_class_name"]).from_config(config)
+    model = their_class(current_name(config["_class_name"])).from_config(config)
     model.load_state_dict(vae.state_dict())
     model.use_slicing = not ENTRIES[vae.arch.family].diffusers_takes_batches
     return model.eval()

@@ -6,6 +6,7 @@ import vaezoo.diffusers as ours
 from tests.entries import ENTRIES
 from tests.zoo import FAMILIES, IN_DIFFUSERS, latents, on, oracle, small
 from vaezoo._registry import RECORDS
+from vaezoo.diffusers._deriving import their_class
 
 CURRENT = not diffusers.__version__.startswith("0.3")
 """Older versions lack some arguments and config keys, and offload by groups only with an accelerator."""
@@ -13,7 +14,7 @@ CURRENT = not diffusers.__version__.startswith("0.3")
 
 def present(*wanted):
     """Those that this version of diffusers has."""
-    return [kind for kind in wanted if hasattr(diffusers, RECORDS[ENTRIES[kind].name].config["_class_name"])]
+    return [kind for kind in wanted if their_class(RECORDS[ENTRIES[kind].name].config["_class_name"])]
 
 
 def kinds(*wanted):

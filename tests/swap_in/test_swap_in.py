@@ -39,12 +39,14 @@ from tests.zoo import (
     latents,
     loss_of,
     noise,
+    oracle,
     pixels,
     same_gradients,
     small,
     smallest,
 )
 from vaezoo._families.wan.model import Wan
+from vaezoo.diffusers._deriving import their_class
 
 NAMES = [name for name in ours.__all__ if name.startswith("Autoencoder")]
 
@@ -55,7 +57,7 @@ def public(config):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_signatures_defaults_and_attributes_are_diffusers(name):
-    classes = getattr(ours, name), getattr(diffusers, name)
+    classes = getattr(ours, name), their_class(name)
     assert issubclass(*classes)
     for method in (
         "__init__",
@@ -460,3 +462,31 @@ def test_from_single_file_takes_a_training_config_and_a_device_map(tmp_path):
     (tmp_path / "run.yaml").write_text("data: 1")
     with pytest.raises(vaezoo.CheckpointError, match="not the YAML"):
         ours.AutoencoderKL.from_single_file(tmp_path / "vae.ckpt", **options)
+
+
+@pytest.mark.skipif(not hasattr(diffusers, "AutoencoderKLPImageOSS"), reason="This diffusers has not renamed it yet.")
+@pytest.mark.filterwarnings("ignore:`AutoencoderKLPH3Image` is deprecated")
+@pytest.mark.parametrize("name", ["AutoencoderKLPImageOSS", "AutoencoderKLPH3Image"])
+def test_prunas_class_is_served_under_both_of_its_names(name, tmp_path, no_grad):
+    vae = small("h3-pruna")
+    theirs = getattr(diffusers, name, diffusers.AutoencoderKLPImageOSS).from_config(oracle(vae).config).eval()
+    theirs.load_state_dict(vae.state_dict())
+    theirs.save_pretrained(tmp_path)
+    z = latents(vae)
+    close(vaezoo.load(tmp_path).decode(z), vae.decode(z))
+    for mine in (getattr(ours, name).from_pretrained(tmp_path), ours.load(tmp_path), ours.swap(theirs)):
+        close(decoded(mine, z), decoded(theirs, z))
+    assert isinstance(ours.swap(theirs), type(theirs))
+
+
+@pytest.mark.skipif(not hasattr(diffusers, "AutoencoderKLPImageOSS"), reason="This diffusers lacks the argument.")
+def test_h3s_picture_class_takes_a_batch_size_for_its_tiles(no_grad):
+    mine, theirs = pair("h3-image")
+    z = latents(mine, batch=1, latent=(10, 14))
+    for vae in (mine, theirs):
+        vae.enable_tiling(32, 32, 8, 8, tile_decode_batch_size=3)
+        vae.enable_tiling()
+    assert mine.tile_decode_batch_size == theirs.tile_decode_batch_size == 3
+    close(decoded(mine, z), decoded(theirs, z))
+    with pytest.raises(ValueError, match="tile_decode_batch_size"):
+        mine.enable_tiling(tile_decode_batch_size=0)

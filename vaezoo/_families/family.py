@@ -53,7 +53,7 @@ class Family:
     locate: Callable[[Names], dict[str, str] | None] = lambda names: None
     """For files whose names do not begin with a half: their names within the model, or None for any other file."""
     foreign_configs: Mapping[str, Callable[[Config], Config]] = field(default_factory=dict)
-    """By its `_class_name`, what turns a config of the authors' into ours."""
+    """By its `_class_name`, what turns a config of the authors', or of a renamed class, into ours."""
     config_in_metadata: Callable[[Mapping[str, str], Names], Config | None] = lambda metadata, names: None
     """Reads the authors' own description from a file's metadata. It is also given all the names in the file."""
     metadata: Callable[[Arch, str], dict[str, str]] = lambda arch, layout: {}

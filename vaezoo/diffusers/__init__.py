@@ -12,12 +12,18 @@ import diffusers as _diffusers
 
 from ._classes.cogvideox import AutoencoderKLCogVideoX
 from ._classes.dc import AutoencoderDC
-from ._classes.h3 import AutoencoderKLMiniMaxH3, AutoencoderKLMiniMaxH3Image, AutoencoderKLPH3Image
+from ._classes.h3 import (
+    AutoencoderKLMiniMaxH3,
+    AutoencoderKLMiniMaxH3Image,
+    AutoencoderKLPH3Image,
+    AutoencoderKLPImageOSS,
+)
 from ._classes.hunyuan import AutoencoderKLHunyuanVideo, AutoencoderKLHunyuanVideo15
 from ._classes.kl import AutoencoderKL, AutoencoderKLFlux2
 from ._classes.ltx import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo
 from ._classes.tiny import AutoencoderTiny
 from ._classes.wan import AutoencoderKLQwenImage, AutoencoderKLQwenImage21, AutoencoderKLWan
+from ._deriving import their_class as _their_class
 from ._swap import load, swap
 
 __all__ = [
@@ -32,6 +38,7 @@ __all__ = [
     "AutoencoderKLMiniMaxH3",
     "AutoencoderKLMiniMaxH3Image",
     "AutoencoderKLPH3Image",
+    "AutoencoderKLPImageOSS",
     "AutoencoderKLQwenImage",
     "AutoencoderKLQwenImage21",
     "AutoencoderKLWan",
@@ -41,7 +48,7 @@ __all__ = [
 ]
 
 # Each class derives from diffusers' own, so an older diffusers has fewer.
-_ABSENT = [name for name in __all__ if name.startswith("Autoencoder") and not hasattr(_diffusers, name)]
+_ABSENT = [name for name in __all__ if name.startswith("Autoencoder") and _their_class(name) is None]
 for _name in _ABSENT:
     __all__.remove(_name)
     del globals()[_name]

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +19,7 @@ from .._autoencoder import Autoencoder
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
 from .._latents import Statistics
+from .._ops.offloading import is_group_offloaded
 from .._run.model import as_part
 from .._run.request import Options, parse_bytes
 from ._deriving import EqualToTheirs
@@ -35,7 +36,7 @@ Our own steps always pass one; code written for diffusers never does.
 
 class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=EqualToTheirs):
     _supports_gradient_checkpointing = True
-    _group_offload_block_modules: ClassVar[list[str]] = ["quant_conv", "post_quant_conv", "encoder", "decoder"]
+    _group_offload_block_modules: ClassVar[list[str]] = ["quant_conv", "post_quant_conv", "encoder", "decoder", "bn"]
     _no_split_modules: ClassVar[list[str]] = ["Encoder", "Decoder"]
     _arch_kind: ClassVar[type[Arch]]
     config: Any
@@ -104,6 +105,15 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
     def set_max_memory(self, max_memory: int | str | None) -> None:
         """Keep every later call within this much working memory, with exact results, unlike tiling. None lifts it."""
         self._max_memory = None if max_memory is None else parse_bytes(max_memory)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """Once the halves are offloaded by groups, this leaves out the latent statistics, which their readers move.
+
+        diffusers would offload them with a second prefetcher around those of the halves, and then refuse its own hooks.
+        """
+        is_offloaded = any(map(is_group_offloaded, self.children()))
+        hidden = {id(buffer) for buffer in self._buffers.values()} if is_offloaded else set()
+        return (pair for pair in super().named_buffers(*args, **kwargs) if id(pair[1]) not in hidden)
 
     def enable_gradient_checkpointing(self, gradient_checkpointing_func: Callable[..., Any] | None = None) -> None:
         if gradient_checkpointing_func is not None:

@@ -9,6 +9,9 @@ from diffusers.configuration_utils import register_to_config
 from .._arch import Arch
 from .._errors import UsageError
 
+RENAMED = {"AutoencoderKLPH3Image": "AutoencoderKLPImageOSS"}
+"""diffusers 0.44 has both names."""
+
 
 class EqualToTheirs(type):
     """`from_pipe` keeps a component only if its type equals the pipeline's annotation.
@@ -23,14 +26,24 @@ class EqualToTheirs(type):
     __hash__ = type.__hash__
 
 
+def current_name(name: str) -> str:
+    """What this version of diffusers calls the class that configs call `name`."""
+    return RENAMED[name] if name in RENAMED and hasattr(diffusers, RENAMED[name]) else name
+
+
+def their_class(name: str) -> Any:
+    """diffusers' class of that name, or else the one that it was renamed to. None if this version has neither."""
+    return getattr(diffusers, name, None) or getattr(diffusers, current_name(name), None)
+
+
 def theirs(name: str) -> Any:
-    """diffusers' class. If this version lacks it, an empty one, and ours is then not offered."""
-    return getattr(diffusers, name) if hasattr(diffusers, name) else type("Absent", (), {})
+    """The base of our class. If diffusers lacks one, it is an empty class, and ours is then not offered."""
+    return their_class(name) or type("Absent", (), {})
 
 
 def constructor(kind: type[Arch]) -> Any:
     """An `__init__` with the arguments of diffusers' class, and after them any keys of ours that this version lacks."""
-    stock, argument = theirs(kind.config_class).__init__, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    stock, argument = theirs(current_name(kind.config_class)).__init__, inspect.Parameter.POSITIONAL_OR_KEYWORD
     known = inspect.signature(stock).parameters.values()
     defaults = {p.name: p.default for p in known if p.kind is argument and p.name != "self"}
     defaults |= {key: value for key, value in kind().to_config().items() if key not in (*defaults, "_class_name")}

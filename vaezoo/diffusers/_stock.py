@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import diffusers
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._autoencoder import Autoencoder
 from .._registry import Record
+from ._deriving import current_name, their_class
 
 
 def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
@@ -15,7 +15,7 @@ def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
 
     For a published `record`, diffusers loads the files by itself. Otherwise it shares the weights of `vae`.
     """
-    kind, config = getattr(diffusers, vae.arch.config_class, None), vae.arch.to_config()
+    kind, config = their_class(current_name(vae.arch.config_class)), vae.arch.to_config()
     if kind is None or config.keys() & set(vae.arch.extensions):
         return None
     if record is not None and record.repo is not None and record.file is None:

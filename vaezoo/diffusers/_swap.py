@@ -13,6 +13,7 @@ from .._autoencoder import Autoencoder
 from .._errors import UsageError
 from .._ops.offloading import is_group_offloaded
 from ._adapter import Adapter
+from ._deriving import current_name
 from ._native import from_native
 from ._transplant import transplant
 
@@ -53,7 +54,7 @@ def _twin(old: Any) -> Adapter:
     if any(map(is_group_offloaded, old.modules())):
         raise UsageError("Call swap before the line that switches group offloading on. Nothing was changed.")
     if isinstance(old, Autoencoder):
-        return from_native(old, _class_named(old.arch.config_class))
+        return from_native(old, _class_named(current_name(old.arch.config_class)))
     name = type(old).__name__
     if hasattr(old, "_orig_mod"):
         raise UsageError("Call swap before torch.compile, and then use vae.compile(). Nothing was changed.")

@@ -130,6 +130,7 @@ FAMILY = Family(
     layouts={"minimax": _minimax},
     layout_of=lambda names: "minimax" if _is_the_authors(names) else "diffusers",
     infer=_infer,
+    foreign_configs={"AutoencoderKLPImageOSS": lambda config: config | {"_class_name": PH3ImageArch.config_class}},
     comfyui=lambda arch: "minimax" if isinstance(arch, H3Arch) else None,
     comfyui_extras=_statistics,
     in_comfyui=_InComfyUI,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from ..._chunking import Direction
+from ..._errors import UsageError
 from ..._families.h3 import model as h3
 from ..._families.h3 import timing
 from ..._families.h3.config import H3Arch, H3ImageArch, PH3ImageArch
@@ -105,9 +106,37 @@ class AutoencoderKLMiniMaxH3Image(_H3, theirs("AutoencoderKLMiniMaxH3Image")):  
     _arch_kind = H3ImageArch
     __init__ = constructor(H3ImageArch)
 
+    def enable_tiling(
+        self,
+        tile_sample_min_height: int | None = None,
+        tile_sample_min_width: int | None = None,
+        tile_sample_min_overlap_height: int | None = None,
+        tile_sample_min_overlap_width: int | None = None,
+        tile_decode_batch_size: int | None = None,
+    ) -> None:
+        """`tile_decode_batch_size` changes no value. It is only stored, since the free memory sizes each batch."""
+        if tile_decode_batch_size is not None and tile_decode_batch_size < 1:
+            raise UsageError(f"tile_decode_batch_size must be at least 1, not {tile_decode_batch_size}.")
+        super().enable_tiling(
+            tile_sample_min_height, tile_sample_min_width, tile_sample_min_overlap_height, tile_sample_min_overlap_width
+        )
+        if tile_decode_batch_size is not None:
+            self.tile_decode_batch_size = tile_decode_batch_size
+
+    def _init_switches(self) -> None:
+        super()._init_switches()
+        self.tile_decode_batch_size = 1
+
+
+class AutoencoderKLPImageOSS(_H3, theirs("AutoencoderKLPImageOSS")):  # type: ignore[misc]
+    """Pruna's model for pictures."""
+
+    _arch_kind = PH3ImageArch
+    __init__ = constructor(PH3ImageArch)
+
 
 class AutoencoderKLPH3Image(_H3, theirs("AutoencoderKLPH3Image")):  # type: ignore[misc]
-    """Pruna's model for pictures."""
+    """Pruna's model for pictures, under its name in diffusers 0.43 and in the pipelines that were saved with that."""
 
     _arch_kind = PH3ImageArch
     __init__ = constructor(PH3ImageArch)
