@@ -1,6 +1,8 @@
+import ctypes
 import gc
 import importlib.util
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,15 @@ settings.load_profile("vaezoo")
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = Path(os.environ.get("VAEZOO_REFERENCE", ROOT.parent / "shared" / "reference"))
+M_PERTURB = -6
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before Triton is imported, so that its kernels run on CPU tensors.
+
+# glibc then fills each allocation with a pattern, so that a kernel that reads uninitialised memory fails every time.
+os.environ["MALLOC_PERTURB_"] = "1"
+if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).mallopt(M_PERTURB, 1)  # The variable reaches only the processes that start later.
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

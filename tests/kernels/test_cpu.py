@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import vaezoo
 from tests.entries import ENTRIES
@@ -31,6 +32,7 @@ from vaezoo._kernels.torch import convolution
 from vaezoo._kernels.torch.convolution import DirectConv
 from vaezoo._kernels.torch.padding import zero_padded
 from vaezoo._measure import peak_memory
+from vaezoo._ops import conv
 
 sides = st.integers(3, 13)
 pads = st.tuples(*[st.integers(0, 1)] * 4)
@@ -240,3 +242,20 @@ def test_a_training_step_peaks_below_diffusers(kind):
     x = pixels(vae, 5, batch=1, latent=(12, 12) if vae.causal else (24, 24))
     ours, theirs = (peak_memory(lambda m=model: m(x)[0].square().mean().backward())[0] for model in (vae, oracle(vae)))
     assert ours <= theirs
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu"])
+@pytest.mark.parametrize("frames", [1, 2, 3])
+def test_a_short_clips_upsampler_has_the_right_gradient_in_bfloat16(frames, backend, processor):
+    processor("zen-4")
+    torch.manual_seed(0)
+    layer, x = nn.Conv3d(32, 32, 3, padding=(0, 1, 1)), noise(2, 32, frames + 2, 4, 4)
+    found = []
+    for dtype in (torch.float32, torch.bfloat16):
+        with vaezoo.backend(backend), Operations() as seen:
+            y = conv(layer.to(dtype), x.to(dtype), upsample=True)
+        found.append(torch.autograd.grad(y.square().sum(), layer.weight)[0].float())
+    close(found[1], found[0], 0.03)
+    # Only processors with AVX-512 bf16 show the fault in the values, so the call itself is checked too.
+    transposes_in_3d = any(args[1].ndim == 5 and args[6] for name, args in seen.calls if name == "convolution")
+    assert transposes_in_3d == (frames == 3)

@@ -9,8 +9,10 @@ import skimage
 import torch
 
 import vaezoo
+from tests.spies import Operations
 from tests.zoo import close, gradients, noise, pixels, same_gradients, small
 from vaezoo.training import Loss, psnr, ssim
+from vaezoo.training._discriminator import Discriminator
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 24, 20), (3, 2, 2, 16, 13)])
@@ -77,3 +79,18 @@ def test_dino_minds_blur_more_than_a_shift_of_brightness_with_the_same_error():
     assert distances[0] > 3 * distances[1] > 0
     loss(blurred, x).backward()
     assert blurred.grad.isfinite().all() and not any(weight.requires_grad for weight in loss.parameters())
+
+
+@pytest.mark.parametrize("frames", [2, 5, 9])
+def test_the_discriminator_never_lets_conv3d_pad_in_time(frames):
+    torch.manual_seed(0)
+    discriminator, clip = Discriminator(3), noise(2, 3, frames, 32, 32)
+    with Operations() as seen, torch.autocast("cpu", torch.bfloat16):
+        scores = discriminator(clip)
+    scores.sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in discriminator.parameters())
+    assert {args[4][0] for name, args in seen.calls if name == "convolution"} == {0}
+    expected = clip
+    for layer, norm in zip(discriminator.convs, discriminator.norms):
+        expected = torch.nn.functional.leaky_relu(norm(layer(expected)), 0.2)
+    close(discriminator(clip), discriminator.conv_out(expected))

@@ -31,4 +31,8 @@ class Discriminator(nn.Module):
 
 
 def _convolve(conv: nn.Conv3d, x: Tensor) -> Tensor:
-    return conv(x) if x.ndim == 5 else F.conv2d(x, conv.weight[:, :, 1], conv.bias, conv.stride[1:], 1)
+    if x.ndim == 4:
+        return F.conv2d(x, conv.weight[:, :, 1], conv.bias, conv.stride[1:], 1)
+    # On a CPU with AVX-512 bf16, torch reads uninitialised memory for the weight's gradient if conv3d itself pads a
+    # short clip in time.
+    return F.conv3d(F.pad(x, (0, 0, 0, 0, 1, 1)), conv.weight, conv.bias, conv.stride, (0, 1, 1))

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import counting
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
 from ..devices import distrusts_conv3d
 from ..tensors import at_least_fp32, channels_second, from_frames, is_traced, join, to_channels_last, to_frames
@@ -42,8 +43,21 @@ class DirectConv(ConvKernel):
     def __init__(self, spec: ConvSpec, dtype: torch.dtype | None = None, channels_last: bool = False) -> None:
         super().__init__(spec, dtype)
         self.channels_last = channels_last
-        self.stacks_frames = len(spec.weight_shape) == 5 and not is_traced() and self._avoids_conv3d()
+        spans_frames = len(spec.weight_shape) == 5
+        self.stacks_frames = spans_frames and (
+            self._has_faulty_gradient() or (not is_traced() and self._avoids_conv3d())
+        )
         """True if the frames under the kernel become the channels of a 2-D convolution."""
+
+    def _has_faulty_gradient(self) -> bool:
+        """oneDNN's half-precision `conv_transpose3d` reads uninitialised memory for the weight's gradient, if its
+        result has fewer frames than its kernel.
+        """
+        spec = self.spec
+        if not (spec.upsample and spec.needs_grad and self.dtype.itemsize == 2):
+            return False
+        device = spec.device if is_traced() else counting.device() or spec.device
+        return device.type == "cpu" and spec.output_shape[2] < spec.weight_shape[2]
 
     def _avoids_conv3d(self) -> bool:
         return self.spec.groups == 1 and distrusts_conv3d(self.spec.device, self.dtype)
