@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch._C._profiler import ProfilerActivity, RecordScope
 
+from ._kernels import devices
+
 T = TypeVar("T")
 
 
@@ -24,15 +26,14 @@ def timed(fn: Callable[[], T], device: torch.device) -> tuple[float, T]:
 def peak_memory(fn: Callable[[], T], device: torch.device | str = "cpu") -> tuple[Any, T]:
     """The most bytes that torch's allocator hands out during `fn`, workspaces included, and its result.
 
-    Apple GPUs keep no such figure, and give None.
+    Apple GPUs and some allocators keep no such figure, and give None.
     """
     device = torch.device(device)
-    if device.type == "mps":
-        return None, fn()
     if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-        before, result = torch.accelerator.memory_allocated(device), fn()
-        return torch.accelerator.max_memory_allocated(device) - before, result
+        before = devices.reset_peak(device)
+        result = fn()
+        peak = devices.peak_since_reset(device)
+        return (None if before is None or peak is None else peak - before), result
     # Below torch.profiler, to record allocations alone: recording every operator too would slow thin bands.
     config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
     torch.autograd._prepare_profiler(config, {ProfilerActivity.CPU})

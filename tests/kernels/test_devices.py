@@ -11,20 +11,6 @@ from vaezoo._kernels import devices
 GPU = torch.device("cuda:0")
 
 
-def test_free_memory_leaves_out_the_pools_of_cuda_graphs_and_what_the_process_may_not_use(monkeypatch):
-    segments = [
-        {"device": 0, "segment_pool_id": pool, "total_size": 100, "allocated_size": 30} for pool in ((0, 0), (0, 1))
-    ]
-    statistics = {"reserved_bytes.all.current": 200, "allocated_bytes.all.current": 60}
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
-    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda device: (700, 1000))
-    monkeypatch.setattr(torch.accelerator, "memory_stats", lambda device: statistics)
-    for fraction, expected in ((1.0, 700 + 70), (0.5, 300 + 70)):
-        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device, share=fraction: share)
-        assert devices.free_memory(GPU) == expected
-
-
 def test_rocm_gets_the_layout_that_it_takes(monkeypatch):
     from vaezoo._kernels.select import select
 

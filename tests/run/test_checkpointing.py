@@ -149,3 +149,21 @@ def test_detaching_the_cache_truncates_backpropagation(kind):
     assert first.grad is None
     loss_of(vae.decode_step(second, cache)[0]).backward()
     assert first.grad.abs().max() > 0
+
+
+@on("kl", "wan")
+def test_the_callers_checkpoint_is_recomputed_on_the_backend_of_its_forward_pass(kind):
+    vae = small(kind)
+    z = latents(vae, 3).requires_grad_()
+    expected = torch.autograd.grad(loss_of(vae.decode(z)), z)[0]
+    with vaezoo.backend("torch"):
+        y = torch.utils.checkpoint.checkpoint(vae.decode, z, use_reentrant=False)
+    close(torch.autograd.grad(loss_of(y), z)[0], expected)
+
+
+@on("kl", "wan")
+def test_the_callers_hooks_see_no_tensor_of_the_planners_dry_run(kind):
+    vae, devices = small(kind), set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: devices.add(saved.device.type) or saved, lambda x: x):
+        vae.decode(latents(vae, 3), max_memory="1GiB")
+    assert devices == {"cpu"}

@@ -1,12 +1,32 @@
-"""What the rest of the package needs to know about a device."""
+"""What the rest of the package needs to know about a device. A question that the device refuses fails no call."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
+
+T = TypeVar("T")
+_OUT_OF_MEMORY = re.compile(r"out of (device )?memory|OUT_OF_DEVICE_MEMORY|_ALLOC_FAILED|Invalid buffer size")
+"""Apple's and Intel's backends, CUDA's runtime, cuBLAS and cuDNN report a lack of memory as a plain RuntimeError."""
+
+
+def _answer(question: Callable[[], T], default: T) -> T:
+    """Allocators, drivers and builds of torch each lack some figures, and refuse them with errors of their own."""
+    try:
+        return question()
+    except Exception:
+        return default
+
+
+def with_index(device: torch.device) -> torch.device:
+    """The device that a tensor would report: `cuda` stands for the current card."""
+    if device.index is not None or device.type in ("cpu", "meta"):
+        return device
+    return torch.empty(0, device=device).device
 
 
 def best_device() -> torch.device:
@@ -26,22 +46,45 @@ def free_memory(device: torch.device) -> int | None:
     """The bytes that an accelerator could still allocate, or None where that is not known."""
     if device.type in ("cpu", "meta") or is_capturing(device):
         return None
+    return _answer(lambda: max(0, _free_memory(with_index(device))), None)
+
+
+def _free_memory(device: torch.device) -> int:
     if device.type == "mps":  # torch.accelerator has no memory figures for Apple GPUs.
-        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     free, total = torch.accelerator.get_memory_info(device)
-    statistics = torch.accelerator.memory_stats(device)
-    reserved, allocated = (statistics.get(f"{name}_bytes.all.current", 0) for name in ("reserved", "allocated"))
+    statistics = _answer(lambda: dict(torch.accelerator.memory_stats(device)), {})
+    reserved = statistics.get("reserved_bytes.all.current", 0)
+    allocated = statistics.get("allocated_bytes.all.current", 0)
     if device.type != "cuda":
         return free + reserved - allocated
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
-    return max(0, min(free + reserved, allowed) - allocated - _idle_in_private_pools(device, reserved))
+    allowed = int(total * _answer(lambda: torch.cuda.get_per_process_memory_fraction(device), 1.0))
+    return min(free + reserved, allowed) - allocated - _idle_in_private_pools(device, reserved)
+
+
+def total_memory(device: torch.device) -> int | None:
+    """The bytes that a CUDA device has in all, or None where that is not known."""
+    return _answer(lambda: torch.cuda.mem_get_info(device)[1], None) if device.type == "cuda" else None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """True if `error` says that an accelerator had no room."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def release_cached_memory(device: torch.device) -> None:
+    """Hand the allocator's idle blocks back to the driver, so that they can be joined into larger ones."""
+    if device.type not in ("cpu", "meta"):
+        _answer(lambda: torch.get_device_module(device).empty_cache(), None)
 
 
 @functools.lru_cache(16)
 def _idle_in_private_pools(device: torch.device, reserved: int) -> int:
     """What CUDA graphs keep for their replays. Listing segments is slow, so it is done once for each `reserved`."""
-    index = torch.cuda.current_device() if device.index is None else device.index
-    private = (s for s in torch.cuda.memory_snapshot() if s["device"] == index and any(s["segment_pool_id"]))
+    segments = _answer(torch.cuda.memory_snapshot, [])  # Only torch's own allocator lists them.
+    private = (s for s in segments if s["device"] == device.index and any(s["segment_pool_id"]))
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
@@ -52,6 +95,8 @@ def takes_channels_last(device: torch.device) -> bool:
 
 
 def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return _answer(lambda: torch.xpu.get_device_properties(device).has_fp64, False)
     return device.type != "mps"
 
 
@@ -63,10 +108,23 @@ def distrusts_conv3d(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _has_faulty_cudnn() -> bool:
-    try:
-        return 90800 <= (torch.backends.cudnn.version() or 0) < 91500
-    except RuntimeError:  # The cuDNN that was loaded is older than the one that torch was built for.
-        return True
+    # torch refuses to tell the version of a cuDNN that is older than the one that it was built for.
+    return _answer(lambda: 90800 <= (torch.backends.cudnn.version() or 0) < 91500, True)
+
+
+def peak_since_reset(device: torch.device) -> int | None:
+    """The most bytes that an accelerator's allocator has handed out since `reset_peak`, if it keeps that figure."""
+    return _answer(lambda: torch.accelerator.max_memory_allocated(device), None)
+
+
+def reset_peak(device: torch.device) -> int | None:
+    """Returns the bytes that an accelerator's allocator has handed out now, or None if it keeps no peak."""
+
+    def reset() -> int:
+        torch.accelerator.reset_peak_memory_stats(device)
+        return torch.accelerator.memory_allocated(device)
+
+    return None if device.type == "mps" else _answer(reset, None)
 
 
 def stacks_frames(device: torch.device, dtype: torch.dtype, with_gradients: bool) -> bool:

@@ -9,6 +9,10 @@ from torch import Tensor
 from .convolution import ConvKernel, ConvSpec
 
 
+class KernelError(RuntimeError):
+    """A Triton kernel did not compile or launch. Its argument is the kernel's name, and its cause says why."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A function on tensors, with an upper bound on the memory that it needs beside its inputs and its result."""

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import importlib
 import os
+import warnings
 from collections.abc import Hashable, Iterator
 from types import ModuleType
 from typing import NamedTuple
@@ -14,7 +15,8 @@ import torch
 from .._errors import UsageError, missing_extra
 from . import devices
 from .cpu import CPU, CPU_FOR_COMPILERS, processor
-from .interface import Backend
+from .enclosing_checkpoint import as_in_forward_pass
+from .interface import Backend, KernelError
 from .tensors import autocast_dtype, is_transformed
 from .torch import FOR_COMPILERS, TORCH
 
@@ -87,6 +89,10 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
         )
     if is_transformed():
         return Selection(TORCH, "a transform of torch.func or forward-mode autograd is active")
+    return as_in_forward_pass(lambda: _for_eager_calls(device, dtype))
+
+
+def _for_eager_calls(device: torch.device, dtype: torch.dtype) -> Selection:
     if (earlier := _pinned.get()) is not None and earlier[0] == device:
         return earlier[1]
     name = current_name()
@@ -110,7 +116,16 @@ def environment(device: torch.device) -> Hashable:
 def available(device: torch.device) -> list[str]:
     """The backends that can be named on `device`."""
     triton = _triton_package()
-    return ["torch", *["cpu"] * (device.type == "cpu"), *["triton"] * bool(triton and triton.runs_on(device))]
+    has_triton = isinstance(triton, ModuleType) and triton.runs_on(device)
+    return ["torch", *["cpu"] * (device.type == "cpu"), *["triton"] * has_triton]
+
+
+def after_failure(error: KernelError, device: torch.device, dtype: torch.dtype) -> Selection:
+    """What replaces Triton on `device` from now on, since one of its kernels has raised `error`."""
+    triton = _triton_package()
+    assert isinstance(triton, ModuleType)
+    triton.note_failure(error.args[0], device, error)
+    return Selection(TORCH, triton.failure_on(device, dtype))
 
 
 def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) -> Selection:
@@ -119,6 +134,8 @@ def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) 
         if was_named:
             raise missing_extra("triton", "triton")
         return Selection(TORCH, "Triton is not installed")
+    if isinstance(triton, str):
+        return Selection(TORCH, triton)
     if not triton.runs_on(device):
         raise UsageError(
             f"The backend 'triton' cannot run on the device {device}. It needs a CUDA or ROCm device, or "
@@ -133,12 +150,17 @@ def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) 
 
 
 @functools.cache
-def _triton_package() -> ModuleType | None:
+def _triton_package() -> ModuleType | str | None:
+    """Our Triton kernels, or why they do not load. None if Triton is not installed."""
     try:
         importlib.import_module("triton.language")
-    except ImportError:
-        return None
-    return importlib.import_module(".triton", __package__)
+        return importlib.import_module(".triton", __package__)
+    except Exception as error:  # An old or broken Triton fails in ways of its own.
+        if isinstance(error, ModuleNotFoundError) and error.name in ("triton", "triton.language"):
+            return None
+        failure = f"the installed Triton does not load our kernels ({type(error).__name__}: {error})"
+        warnings.warn(f"vaezoo uses the slower torch backend, because {failure}.", RuntimeWarning, stacklevel=2)
+        return failure
 
 
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._kernels.devices import with_index
+
 _OFFLOADING = {
     "AlignDevicesHook",
     "CpuOffload",
@@ -72,7 +74,7 @@ def execution_device(module: nn.Module) -> torch.device | None:
     for hook in _hooks(module):
         device = getattr(getattr(hook, "group", None), "onload_device", getattr(hook, "execution_device", None))
         if device is not None:
-            return torch.device(device)
+            return with_index(torch.device(device))
     return None
 
 

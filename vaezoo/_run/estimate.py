@@ -133,12 +133,14 @@ def backward(call: Call, route: Route) -> Backward:
     """Runs each kind of chunk forward and backward on the meta device, for an input that needs its gradient."""
     request = _without_budget(call.request).of_samples(_samples(call.request, route))
     request = replace(request, options=request.options._replace(group=None, output_device=None), gradients="needed")
-    question = "backward", request, route.span, route.bands, route.checkpoints_blocks, environment(request.device)
+    checkpoints = route.checkpoints_blocks, route.checkpoints_chunks
+    question = "backward", request, route.span, route.bands, checkpoints, environment(request.device)
     return call.layers.survey.remembered(question, lambda: _backward(call._replace(request=request), route))
 
 
 def _backward(real: Call, route: Route) -> Backward:
-    device, request = real.request.device, replace(real.request, device=torch.device("meta"))
+    device = real.request.device
+    request = replace(real.request, device=torch.device("meta"), offload=False)  # A meta tensor cannot be moved.
     chunks, slow = request.chunks(route.span), real.layers.survey.slow_layers
 
     def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, tuple[int, int, int]]:
@@ -170,7 +172,8 @@ def _backward(real: Call, route: Route) -> Backward:
         size = sum(map(math.prod, following.values())) * request.dtype.itemsize
         return following, (max(recorded, default=live.peak - seeded), live.peak + x.nbytes, max(before, size))
 
-    with torch.inference_mode(False):
+    # The caller's hooks, such as those of a checkpoint, must not see the tensors that the dry run saves.
+    with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         call = _stand_in(real, stock=any(why != HOOKED for why in slow.values()))
         weights = [tensor for tensor in call.layers.tensors if tensor.requires_grad]
         counts = _over_chunks(request, chunks, dict(request.cache or ()), count)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from .._bands.schedule import OverLimit
 from .._errors import BudgetError, UsageError
 from .._kernels import devices
+from .._kernels.enclosing_checkpoint import as_in_forward_pass
 from .._kernels.select import environment
 from .._kernels.tensors import is_transformed
 from . import estimate
@@ -37,22 +38,23 @@ USUAL_FLOOR, SMALL_BAND = 2 << 20, 128 << 10
 MAX_SPAN, MOST_TILES = 5, 32
 
 
-def choose(call: Call, free: int | None = None) -> Route:
-    """The route is kept for the next call like it. `free` replaces the device's own figure."""
+def choose(call: Call, room: float | None = None) -> Route:
+    """The route is kept for the next call like it. `room` replaces what `room_of` gives."""
     request = call.request
     if call.layers is None or is_transformed():
         if demand := _demand(request):
             raise UsageError(f"torch.func and forward-mode autograd cannot follow a call with {demand}. Leave it out.")
         return _recorded(request, "a compiler, a tracer or a transform follows whole tensors")
-    room = room_of(request, free)
+    if room is None:
+        room = as_in_forward_pass(lambda: room_of(request))
     return call.layers.survey.remembered((request, room, environment(request.device)), lambda: _choose(call, room))
 
 
-def room_of(request: Request, free: int | None = None) -> float:
+def room_of(request: Request) -> float:
     """The bytes to plan with: the caller's budget, or else what the device has beside the output."""
     if request.options.max_memory is not None:
         return request.options.max_memory
-    if (free := devices.free_memory(request.device) if free is None else free) is None:
+    if (free := devices.free_memory(request.device)) is None:
         return math.inf
     options, frames = request.options, request.output_frames
     if request.streams:

@@ -17,7 +17,7 @@ from .._kernels import devices
 from .._kernels.select import select
 from .._kernels.tensors import is_eager, is_traced, may_overwrite, to_bytes, write_at
 from .._shapes import Shape
-from . import estimate, execute, plan, ranks
+from . import attempts, execute, plan, ranks
 from .backward import Sweep, Unchanged
 from .execute import Mode
 from .layers import layers_of
@@ -36,23 +36,18 @@ def run(call: Call, x: Tensor, cache: Cache | None = None) -> Result:
         torch._dynamo.graph_break(msg=_NOT_COMPILED)  # With fullgraph=True, this is the error that the user reads.
         return torch.compiler.disable(_untraced)(call, x, cache)
     route = plan.choose(call)
-    if call.layers is None or route.records or options.group is not None:
+    if call.layers is None:
         return next(scan(call, route, x, cache))
-    try:
-        return next(scan(call, route, x, cache))
-    except torch.OutOfMemoryError:
-        # Another process, or the fragments of this one's memory, left less than the device reported.
-        unbounded = call._replace(request=replace(call.request, options=options._replace(max_memory=None)))
-        free = min(devices.free_memory(call.request.device) or 0, estimate.forward(call, route))
-        if (leaner := plan.choose(unbounded, free))[1:] == route[1:] or leaner.records:
-            raise
-    return next(scan(call, leaner, x, cache))
+    return attempts.run(call, route, lambda call, route: next(scan(call, route, x, cache)))
 
 
 def stream(call: Call, x: Tensor) -> Iterator[Tensor]:
     """Each chunk's output as soon as it is done, in the mode of this call. Errors in the options are raised at once."""
-    pieces = (y for y, _ in scan(call, plan.choose(call), x, None) if y is not None and y.numel())
-    return Mode.current(call.request.device).kept_for(pieces)
+
+    def pieces(call: Call, route: Route) -> Iterator[Tensor]:
+        return (y for y, _ in scan(call, route, x, None) if y is not None and y.numel())
+
+    return Mode.current(call.request.device).kept_for(attempts.stream(call, plan.choose(call), pieces))
 
 
 def scan(call: Call, route: Route, x: Tensor, cache: Cache | None, sweep: Sweep | None = None) -> Iterator[Result]:

@@ -12,10 +12,10 @@ from .. import _shapes
 from .._cache import Cache, add_prefix, strip_prefix
 from .._chunking import Direction
 from .._errors import ShapeError, UsageError
-from . import plan, scan, windows
+from . import attempts, plan, scan, windows
 from .backward import Sweep
 from .model import HALVES, Call, Network
-from .request import Options, Request
+from .request import Options, Request, Route
 
 WAITING = "waiting"
 """The cache entry of frames that do not fill a chunk yet."""
@@ -37,6 +37,11 @@ def over_chunks(model: Network, chunks: Iterable[Tensor], size: Any, options: Op
         route = plan.choose(call)
         if route.sweeps and not sweeps:
             sweeps.append(Sweep(call, route, cache))
+        if sweeps:  # The shared sweep has noted the chunks of a step that fails, so no step can be tried again.
+            return joined(call, route, z, cache)
+        return attempts.run(call, route, lambda call, route: joined(call, route, z, cache))
+
+    def joined(call: Call, route: Route, z: Tensor, cache: Cache) -> scan.Result:
         pieces = list[Tensor]()
         for y, kept in scan.scan(call, route, z, cache, *sweeps):  # noqa: B007
             pieces += [] if y is None else [y]
@@ -76,6 +81,9 @@ def step(
     half, timing = HALVES[direction][0], model._timing()
     _check(model, direction, x, cache, options)
     own = strip_prefix(cache, half) or {}
+    if own:  # The caller may have parked the cache on another device.
+        device = model._placement(direction, x)[0]
+        own = {key: entry.to(device) for key, entry in own.items()}
     if options.window is not None or WINDOW in own:
         output, following = _window_step(model, direction, x, own, options, last, **how)
         return output, add_prefix(following, half)

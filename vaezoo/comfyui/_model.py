@@ -115,8 +115,7 @@ class Served(Weights):
         free, arch = devices.free_memory(self.original.device), self._vae.arch
         ceiling = None if free is not None and free * HEADROOM < (self._ceiling or 0) else self._ceiling
         if (window := arch.authors_window) is not None:
-            is_cuda = self.original.device.type == "cuda"
-            total = torch.cuda.mem_get_info(self.original.device)[1] * HEADROOM if is_cuda else math.inf
+            total = (devices.total_memory(self.original.device) or math.inf) * HEADROOM
             if self._least(direction, (1, *shape[1:]), window) > (self._ceiling or total):
                 window = arch.usual_window
                 logging.getLogger("vaezoo").info("vaezoo blends windows of %s frames, to fit in memory.", window)

@@ -10,9 +10,9 @@ from ..interface import Kernel, no_workspace
 from ..torch import TORCH
 from . import border, cells, convolution, finish, gate, group_moments, group_norm, pixel_norm
 from .launching import runs_on
-from .self_check import failure_on
+from .self_check import failure_on, note_failure
 
-__all__ = ["TRITON", "failure_on", "runs_on"]
+__all__ = ["TRITON", "failure_on", "note_failure", "runs_on"]
 
 TRITON = dataclasses.replace(
     TORCH,

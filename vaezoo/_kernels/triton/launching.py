@@ -9,6 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
+from ..devices import is_out_of_memory
+from ..interface import KernelError
 from ..replay import as_one_call, is_watched
 from ..tensors import is_channels_last, to_channels_last
 
@@ -97,7 +99,12 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, programs, device, *arguments, **constants)
-    kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=WARPS, enable_fp_fusion=True, **constants)
+    try:
+        kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=WARPS, enable_fp_fusion=True, **constants)
+    except Exception as error:  # Triton, its C compiler and the driver each raise errors of their own.
+        if is_out_of_memory(error):
+            raise
+        raise KernelError(kernel.__name__.removesuffix("_kernel")) from error
 
 
 def divided_up(count: int, size: int) -> int:

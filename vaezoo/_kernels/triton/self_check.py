@@ -11,7 +11,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ..devices import is_capturing
+from ..devices import is_capturing, is_out_of_memory, with_index
+from ..interface import KernelError
 from ..tensors import is_eager, needs_grad, to_channels_last
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +46,7 @@ class Examples:
 
 def failure_on(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels are not used on `device`. One is tried first, so that no plan is made for a Triton that fails."""
-    device = _indexed(device)
+    device = with_index(device)
     if (device, dtype) not in _probed and device.type != "meta" and dtype in TOLERANCES and not is_capturing(device):
         from .finish import finish
 
@@ -99,11 +100,11 @@ def checked(
                     compare(x.device, x.dtype)
                     _passed.add(key)
                 return fast(x, **keywords)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as error:  # Triton, its C compiler and the driver each raise errors of their own.
+                if is_out_of_memory(error):
+                    raise
                 result = formula(x, **keywords)  # If this raises too, the arguments are at fault and not the kernel.
-                _fail(fast.__name__, x.device, error)
+                note_failure(fast.__name__, x.device, error)
                 return result
 
         return cast(Function, guarded)
@@ -117,12 +118,10 @@ def _tensors(value: Any) -> list[Tensor]:
     return [tensor for item in value or () for tensor in _tensors(item)]
 
 
-def _fail(name: str, device: torch.device, error: Exception) -> None:
-    cause = (str(error).strip().splitlines() or [type(error).__name__])[-1][:200]
+def note_failure(name: str, device: torch.device, error: Exception) -> None:
+    """From now on, `device` gets the torch backend."""
+    origin = error.__cause__ if isinstance(error, KernelError) else error
+    cause = (str(origin).strip().splitlines() or [type(origin).__name__])[-1][:200]
     message = f"the Triton kernel {name} failed on {device} ({cause})"
     if _failures.setdefault(device, message) is message:
         warnings.warn(f"vaezoo uses the slower torch backend, because {message}.", RuntimeWarning, stacklevel=2)
-
-
-def _indexed(device: torch.device) -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

@@ -1,0 +1,44 @@
+"""Keeps a call's decisions the same when the caller's `torch.utils.checkpoint` runs the call a second time.
+
+The second run must save the same tensors as the first. But it happens in the backward pass, when another amount of
+memory is free, and on a GPU in a thread that does not see `vaezoo.backend`.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+
+T = TypeVar("T")
+_decisions = weakref.WeakKeyDictionary[Any, list[Any]]()
+"""By torch's record of one checkpoint: what its forward pass decided, in order."""
+_unrepeated = weakref.WeakKeyDictionary[Any, Iterator[Any]]()
+"""By the pack hook of one recomputation: the decisions that it has yet to repeat."""
+
+
+def as_in_forward_pass(decide: Callable[[], T]) -> T:
+    """`decide()`. While a checkpoint recomputes, it is what `decide` gave at the same place in the forward pass."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
+    if hooks is None:
+        return decide()
+    pack = inspect.unwrap(hooks[0])
+    variables = _closure_of_checkpoint_hook(pack)
+    if "frame" in variables:
+        decision = decide()
+        _decisions.setdefault(variables["frame"], []).append(decision)
+        return decision
+    if "target_frame_ref" in variables:
+        earlier = _decisions.get(variables["target_frame_ref"](), [])
+        for decision in _unrepeated.setdefault(pack, iter(earlier)):
+            return decision
+    return decide()
+
+
+def _closure_of_checkpoint_hook(pack: Any) -> dict[str, Any]:
+    """Only the hook's closure tells which checkpoint it belongs to. Empty for any other kind of hook."""
+    if getattr(pack, "__module__", None) != torch.utils.checkpoint.__name__:
+        return {}
+    return {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__ or ())}
