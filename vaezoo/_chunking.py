@@ -1,6 +1,6 @@
 """How a clip is cut into chunks in time, and how many frames each chunk gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 Direction = Literal["encode", "decode"]
@@ -121,9 +121,11 @@ class Causal(Timing):
     """Strictly causal: the first frame is one latent frame, and so is each later run of `factor`."""
 
     free = True
+    decoding_span: int = field(default=3, kw_only=True)
+    """Latent frames per chunk on an accelerator."""
 
     def span_on_accelerators(self, direction: Direction) -> int:
-        return 3 if direction == "decode" else 1
+        return self.decoding_span if direction == "decode" else 1
 
     def sizes(self, direction: Direction, frames: int, first: bool, span: int = 1) -> list[int]:
         unit = self.later(direction)

@@ -34,6 +34,8 @@ class Graph:
     splits_hooked_layers: bool = False
     """True if a layer that must be called is called on each band, because the budget has no room for its whole input.
     """
+    splits_hooked_batch: bool = False
+    """True if the graph is of one sample of a batch, so that no hooked layer gets its whole input."""
     resident: int = 0
     """The bytes of weights that were computed while recording, and that stay until the pass ends."""
     nodes: list[LazyMap | Reduction] = field(default_factory=list)
@@ -208,8 +210,10 @@ def gather(x: TensorOrLazy, finish: Callable[[Tensor], Tensor] = lambda whole: w
     return reduce(x, lambda band: band, lambda bands: join(bands, -2), finish, part_bytes=None)
 
 
-def all_at_once(fn: Callable[[Tensor], Tensor], x: LazyMap, shape: Sequence[int], dtype: torch.dtype) -> LazyMap:
-    """`fn(x)`, for a function that cannot be split into bands and whose workspace is not known."""
+def all_at_once(
+    fn: Callable[[Tensor], Tensor], x: LazyMap, shape: Sequence[int], dtype: torch.dtype, copies: float
+) -> LazyMap:
+    """`fn(x)`, for a function that cannot be split into bands. Its workspace is `copies`, as for `rowwise`."""
     whole: Any = gather(x)
     size = math.prod(shape) * dtype.itemsize
 
@@ -222,5 +226,5 @@ def all_at_once(fn: Callable[[Tensor], Tensor], x: LazyMap, shape: Sequence[int]
 
         return kernel
 
-    operation = Operation(open_, lambda _: max(size, x.nbytes), prepared_bytes=size)
+    operation = Operation(open_, lambda _: copies * max(size, x.nbytes), prepared_bytes=size)
     return LazyMap(x.graph, tuple(shape), dtype, operation, reductions=(whole,))

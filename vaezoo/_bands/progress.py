@@ -59,6 +59,10 @@ class Progress:
     def start_of(self, position: int) -> int:
         return max(self.held_from, self.stops[position - 1]) if position else self.held_from
 
+    def is_whole_band(self, position: int, start: int, stop: int) -> bool:
+        """True if those rows are all of the band at `position`, and that band is no part of the caller's tensor."""
+        return self.row_bytes > 0 and self.stops[position] == stop and self.start_of(position) == start
+
     def pieces(self, start: int, stop: int) -> list[Tensor]:
         """Views of those rows, one for each band that they lie in."""
         dropped, pieces = len(self.stops) - len(self.bands), []
@@ -71,7 +75,7 @@ class Progress:
     def drop_before(self, row: float) -> int:
         """Drop the bands that end at or before `row`. Returns the bytes that this frees."""
         finished = bisect.bisect_right(self.stops, row)
-        while len(self.bands) > len(self.stops) - finished:
+        while self.bands and len(self.bands) > len(self.stops) - finished:
             self.bands.popleft()
         before, self.held_from = self.held_from, self.start_of(finished)
         return (self.held_from - before) * self.row_bytes

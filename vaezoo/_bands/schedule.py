@@ -122,24 +122,28 @@ class Schedule:
             if rows >= 2 * state.step or (operation.tile_rows and rows < state.step):
                 rows = state.step
             stop = min(state.own.stop, -(-(state.done + rows) // state.multiple) * state.multiple)
-            for x, field in node.inputs:
-                self._advance(x, field.rows(state.done, stop)[1])
-            self._compute(node, state, stop)
+            reads = [field.rows(state.done, stop) for _, field in node.inputs]
+            for (x, _), (_, high) in zip(node.inputs, reads):
+                if self._progress[x].done < high:
+                    self._advance(x, high)
+            self._compute(node, state, stop, reads)
             for index, (x, _) in enumerate(node.inputs):
                 source = self._progress[x]
-                for follower in source.followers if node not in source.followers else ():
-                    self._advance(follower, source.cursors[node, index])
+                if source.followers and node not in source.followers:
+                    for follower in source.followers:
+                        self._advance(follower, source.cursors[node, index])
             if repetition is not None:
                 self.live = repetition.jump(self.live)
 
-    def _compute(self, node: LazyMap, state: Progress, stop: int) -> None:
+    def _compute(self, node: LazyMap, state: Progress, stop: int, reads: list[tuple[int, int]]) -> None:
+        """The node's rows up to `stop`. `reads` are the rows that they need of each input."""
         operation, start = node.operation, state.done
         assert operation is not None
         if start == state.own.start:
             self.live += operation.prepared_bytes
             state.kernel = None if self.dry else operation.open()
-        window, inputs, joined = self._read(node, state, stop)
-        size, key = (stop - start) * node.row_bytes, (stop - start, *window[2:])
+        window, inputs, joined = self._read(node, state, stop, reads)
+        size, key = (stop - start) * node.row_bytes, (stop - start, window[2:])
         if key not in state.workspaces:
             state.workspaces[key] = operation.workspace(window)
             tables = operation.tables(window) if window.repeats and operation.tables else None
@@ -158,38 +162,42 @@ class Schedule:
             self._release(x)
         if finished:
             self._close(node, state, operation.prepared_bytes)
-        self._emit(state, result, start, size)
-        state.bands.extend([] if result is None else [result])
+        if state.outputs or state.reductions:
+            self._emit(state, result, start, size)
+        if result is not None:
+            state.bands.append(result)
         del result
         self._release(node)
         if self._report is not None:
             self._written += size
             self._report(self._written / self._total)
 
-    def _read(self, node: LazyMap, state: Progress, stop: int) -> tuple[Window, list[Any], int]:
+    def _read(
+        self, node: LazyMap, state: Progress, stop: int, reads: list[tuple[int, int]]
+    ) -> tuple[Window, list[Any], int]:
         """The window and the inputs of the next band, and the bytes of the inputs that had to be joined."""
         assert node.operation is not None
         start, in_pieces = state.done, node.operation.takes_pieces
         repeats = stop - start == state.step and len(state.own) >= 4 * state.step
-        window, inputs, joined = Window(start, stop, repeats=repeats), [], 0
-        for index, (x, field) in enumerate(node.inputs):
-            source, (low, high) = self._progress[x], field.rows(start, stop)
+        window, inputs, joined = None, [], 0
+        for (x, _), (low, high) in zip(node.inputs, reads):
+            source, is_first = self._progress[x], window is None
             first, last = max(low, source.held_from), min(high, source.stops[-1])
-            halo = state.halo if index == 0 else None
-            above = [halo[row] for row in range(low, first) if row in halo] if halo else []
-            below = [halo[row] for row in range(last, high) if row in halo] if halo else []
-            bands = source.touched(first, last)
-            several = len(bands) + len(above) + len(below) > 1
-            joined += (last - first + len(above) + len(below)) * x.row_bytes * (several and not in_pieces)
+            above, below = [], []
+            if is_first and state.halo:
+                above = [state.halo[row] for row in range(low, first) if row in state.halo]
+                below = [state.halo[row] for row in range(last, high) if row in state.halo]
+            bands, halo_rows = source.touched(first, last), len(above) + len(below)
+            several = len(bands) + halo_rows > 1
+            if several and not in_pieces:
+                joined += (last - first + halo_rows) * x.row_bytes
             if not self.dry:
                 pieces = [*above, *source.pieces(first, last), *below]
                 inputs.append(pieces if in_pieces else join(pieces, -2))
-            if index == 0:
-                exact = source.row_bytes > 0 and (source.start_of(bands[0]), source.stops[bands[0]]) == (first, last)
-                window = Window(
-                    start, stop, first - len(above) - low, high - last - len(below), several or exact, repeats
-                )
-        return window, inputs, joined
+            if is_first:
+                dense = several or source.is_whole_band(bands[0], first, last)
+                window = Window(start, stop, first - len(above) - low, high - last - len(below), dense, repeats)
+        return window or Window(start, stop, repeats=repeats), inputs, joined
 
     def _close(self, node: LazyMap, state: Progress, prepared_bytes: int) -> None:
         self.live -= prepared_bytes + (len(state.halo) * node.inputs[0][0].row_bytes if state.halo else 0)
@@ -219,6 +227,8 @@ class Schedule:
     def _release(self, node: LazyMap) -> None:
         state = self._progress[node]
         needed = min(state.cursors.values(), default=math.inf)
+        if needed <= state.held_from:
+            return
         self.live -= state.drop_before(needed)
         if node.operation is None or not state.held_from < needed < state.done:
             return

@@ -12,6 +12,8 @@ from .tensors import without_autocast
 Pad = tuple[int, int, int, int]
 """Lines to add on the left, right, top and bottom."""
 NO_PAD: Pad = (0, 0, 0, 0)
+LIGHT_WEIGHT = 1 << 18
+"""Elements. On a GPU, sparing the copy of a smaller weight is not worth a launch."""
 
 
 class ConvSpec(NamedTuple):

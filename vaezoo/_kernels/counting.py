@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from .devices import unfolds_convolutions
+
 _device = contextvars.ContextVar[torch.device | None]("vaezoo.counted_device", default=None)
 _results, _MOST_RESULTS = dict[Any, tuple[bool, list[Any]]](), 20_000
 """By operator and arguments: whether it gives a tuple, and each result's layout, or () for its first argument."""
@@ -105,6 +107,9 @@ def _blank(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
 def _convolution_workspace(
     real: torch.device, x: Tensor, weight: Tensor, y: Tensor, rest: Any, backward: bool
 ) -> float:
+    if unfolds_convolutions(real):  # One sample at a time, and the side with the fewer pixels.
+        pixels = math.prod((x if rest[4] else y).shape[2:])
+        return x.nbytes + y.nbytes + weight.nbytes + pixels * math.prod(weight.shape[1:]) * x.itemsize
     if real.type != "cpu":  # An allowance, as cuDNN chooses its algorithm itself.
         return max(x.nbytes, y.nbytes * backward) + weight.nbytes
     stand_ins = (torch.empty((), dtype=t.dtype, device="cpu").expand(t.shape) for t in (x, weight))

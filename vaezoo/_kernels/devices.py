@@ -88,10 +88,22 @@ def _idle_in_private_pools(device: torch.device, reserved: int) -> int:
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 
 
-def takes_channels_last(device: torch.device) -> bool:
-    """False where torch would copy such a tensor before and after each convolution."""
+def unfolds_convolutions(device: torch.device) -> bool:
+    """True if cuDNN or MIOpen is switched off, as ComfyUI does on most AMD cards.
+
+    torch then copies a convolution's input once for each tap of the kernel, and multiplies that by the weight.
+    """
+    return device.type == "cuda" and not torch.backends.cudnn.enabled
+
+
+def why_not_channels_last(device: torch.device) -> str | None:
+    """Why torch would copy such a tensor before and after each convolution, or None if it would not."""
+    if unfolds_convolutions(device):
+        return "torch copies channels-last tensors while cuDNN is switched off"
     is_rocm = device.type == "cuda" and torch.version.hip is not None
-    return not is_rocm or os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") == "1"
+    if is_rocm and os.environ.get("PYTORCH_MIOPEN_SUGGEST_NHWC") != "1":
+        return "ROCm copies channels-last tensors unless PYTORCH_MIOPEN_SUGGEST_NHWC=1 is set"
+    return None
 
 
 def has_float64(device: torch.device) -> bool:
@@ -129,7 +141,9 @@ def reset_peak(device: torch.device) -> int | None:
 
 def stacks_frames(device: torch.device, dtype: torch.dtype, with_gradients: bool) -> bool:
     """True if a 3-D convolution may run as a 2-D one, on an input of three times the size."""
-    return not with_gradients if device.type == "cpu" else distrusts_conv3d(device, dtype)
+    if device.type == "cpu" or unfolds_convolutions(device):  # torch's 3-D kernel would unfold all frames at once.
+        return not with_gradients
+    return distrusts_conv3d(device, dtype)
 
 
 def keep_until_used(tensor: torch.Tensor) -> None:

@@ -80,13 +80,9 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
     if _is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
         return Selection(TORCH)
     if torch.compiler.is_compiling():
-        return Selection(
-            CPU_FOR_COMPILERS
-            if device.type == "cpu"
-            else FOR_COMPILERS
-            if devices.takes_channels_last(device)
-            else TORCH
-        )
+        if device.type == "cpu":
+            return Selection(CPU_FOR_COMPILERS)
+        return Selection(TORCH if devices.why_not_channels_last(device) else FOR_COMPILERS)
     if is_transformed():
         return Selection(TORCH, "a transform of torch.func or forward-mode autograd is active")
     return as_in_forward_pass(lambda: _for_eager_calls(device, dtype))
@@ -110,6 +106,7 @@ def environment(device: torch.device) -> Hashable:
         torch.get_num_threads(),
         autocast_dtype(device),
         devices.distrusts_conv3d(device, torch.bfloat16),
+        devices.unfolds_convolutions(device),
     )
 
 
@@ -143,8 +140,8 @@ def _triton_or_torch(device: torch.device, dtype: torch.dtype, was_named: bool) 
         )
     if dtype == torch.float64:
         return Selection(TORCH, "the Triton kernels do not compute in float64")
-    if not was_named and not devices.takes_channels_last(device):
-        return Selection(TORCH, "ROCm copies channels-last tensors unless PYTORCH_MIOPEN_SUGGEST_NHWC=1 is set")
+    if not was_named and (reason := devices.why_not_channels_last(device)):
+        return Selection(TORCH, reason)
     failure = triton.failure_on(device, dtype)
     return Selection(TORCH, failure) if failure else Selection(triton.TRITON)
 

@@ -1,12 +1,14 @@
 """Helpers for tensors with the axes (B, C, H, W) or (B, C, T, H, W), which every backend uses."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+from .replay import as_one_call
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -130,4 +132,21 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def without_autocast(device: torch.device) -> Any:
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+    if not autocast_dtype(device):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_traced() else _autocast_paused(device.type)
+
+
+@contextlib.contextmanager
+def _autocast_paused(device_type: str) -> Iterator[None]:
+    """Unlike `torch.autocast`, it switches through calls that a tape repeats."""
+    _switch_autocast(device_type, False)
+    try:
+        yield
+    finally:
+        _switch_autocast(device_type, True)
+
+
+@as_one_call
+def _switch_autocast(device_type: str, enabled: bool) -> None:
+    torch.set_autocast_enabled(device_type, enabled)

@@ -39,15 +39,22 @@ def may_split(layer: nn.Module, x: FeatureMap) -> bool:
 
 
 def invoke_on_band(layer: nn.Module, band: Tensor) -> Tensor:
-    """A hook that changes values may need all rows to do so, so on a band it may only watch."""
+    """A hook that changes values may need all rows and samples to do so, so on a part of them it may only watch."""
     expected = type(layer).forward(layer, band.clone()) if why_called(layer) == HOOKED else None
     result = invoke(layer, band)
-    if expected is not None and not torch.allclose(result, expected, rtol=0, atol=0, equal_nan=True):
+    if expected is not None and not _are_identical(result, expected):
         raise LayerError(
             layer,
             "has a hook that changes its values, and max_memory has no room for its whole input. Raise max_memory.",
         )
     return result
+
+
+def _are_identical(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, it takes NaN to equal NaN. Unlike `torch.allclose`, it allocates only masks."""
+    if first.shape != second.shape:
+        return False
+    return bool(first.isnan().logical_and_(second.isnan()).logical_or_(first == second).all())
 
 
 def call(
@@ -66,10 +73,12 @@ def call(
         local: The stock layer treats every row by itself.
     """
     source, expected, dtype = computed(x), tuple(shape or x.shape), dtype or x.dtype
+    is_one_of_batch = isinstance(source, LazyMap) and source.graph.splits_hooked_batch
+    invoking = invoke_on_band if is_one_of_batch else invoke
 
     def whole(rows: Tensor) -> Tensor:
         # Other people's code may use `view`, and torch's channels-last group norm loses precision far from zero.
-        return around(lambda given: invoke(layer, given if is_traced() else given.contiguous()), rows)
+        return around(lambda given: invoking(layer, given if is_traced() else given.contiguous()), rows)
 
     def as_expected(rows: Tensor) -> Tensor:
         result = whole(rows)
@@ -83,4 +92,6 @@ def call(
     if not source.graph.banded or (local and may_split(layer, x)):
         split = lambda band: around(lambda given: invoke_on_band(layer, given), band).to(dtype).clone()  # noqa: E731
         return like(x, rowwise(split, source, shape=expected, dtype=dtype, copies=4 * max(1, 4 // dtype.itemsize)))
-    return like(x, all_at_once(as_expected, source, expected, dtype))
+    # Checking that a hook only watches takes the layer's own result too, and two masks.
+    copies = 2 + 2 / dtype.itemsize if is_one_of_batch else 1
+    return like(x, all_at_once(as_expected, source, expected, dtype, copies))

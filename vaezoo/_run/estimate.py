@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,31 +36,61 @@ BACKWARD_MARGIN = 1.02
 """That count sees every tensor, and leaves out only the odd bytes."""
 
 
+class ChunkCost(NamedTuple):
+    """The peak of one chunk in bands, and what it takes to count that chunk again."""
+
+    peak: int
+    borders: Borders
+    chunk: Chunk
+    cache: Shapes
+
+
 def forward(call: Call, route: Route, limit: float = math.inf) -> int:
     """The most bytes that the route holds without gradients. A count of bands raises `OverLimit` past `limit`."""
-    request = replace(_without_budget(call.request).of_samples(_samples(call.request, route)), gradients="none")
-    question = (
-        "forward",
-        request,
-        route.span,
-        route.bands,
-        route.tiles,
-        route.keeps_weights,
-        environment(request.device),
-    )
+    if route.bands is None:
+        return _counted(call, route, "whole", lambda dry: _whole(dry, route))
+    return _with_margin(_heaviest_chunk(call, route, limit).peak)
 
-    def count() -> int:
+
+def of_heaviest_chunk(call: Call, route: Route, thickest: Route) -> int:
+    """A lower bound of `forward`: the peak in the chunk that is heaviest in `thickest`, which has the same chunks."""
+    heaviest = _heaviest_chunk(call, thickest, math.inf)
+    if route == thickest or len(call.request.chunks(route.span)) == 1:
+        return forward(call, route)
+
+    def count(dry: Call) -> ChunkCost:
+        return _in_bands(dry, route, math.inf, heaviest.borders, heaviest.chunk, heaviest.cache)[1]
+
+    return _with_margin(_counted(call, route, ("like", thickest.bands), count).peak)
+
+
+def held_cache(call: Call, route: Route) -> int:
+    """The bytes of the cache that a banded route holds in its heaviest chunk. The first chunk's is the caller's."""
+    heaviest = _heaviest_chunk(call, route, math.inf)
+    if heaviest.chunk.first:
+        return 0
+    return sum(map(math.prod, heaviest.cache.values())) * call.request.dtype.itemsize
+
+
+def _heaviest_chunk(call: Call, route: Route, limit: float) -> ChunkCost:
+    return _counted(call, route, "banded", lambda dry: _banded(dry, route, limit))
+
+
+def _counted(call: Call, route: Route, kind: Hashable, count: Callable[[Call], T]) -> T:
+    """`count` of the call's dry form, without gradients. The answer is kept for each `kind` of count."""
+    request = replace(_without_budget(call.request).of_samples(_samples(call.request, route)), gradients="none")
+    question = kind, request, route.span, route.bands, route.tiles, route.keeps_weights, environment(request.device)
+
+    def answer() -> T:
         # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
         counted = _stand_in(call, stock=True) if call.layers.survey.opaque else call
         with torch.no_grad(), scope.entered(scope.Scope()):
-            return (_whole if route.bands is None else _banded)(
-                counted._replace(request=request, conditions={}), route, limit
-            )
+            return count(counted._replace(request=request, conditions={}))
 
-    return call.layers.survey.remembered(question, count)
+    return call.layers.survey.remembered(question, answer)
 
 
-def _whole(call: Call, route: Route, limit: float) -> int:
+def _whole(call: Call, route: Route) -> int:
     request, chunks = call.request, call.request.chunks(route.span)
     prepared = [0]
 
@@ -87,33 +117,35 @@ def _whole(call: Call, route: Route, limit: float) -> int:
     return _with_margin(peak + max(prepared) * route.keeps_weights)
 
 
-def _banded(call: Call, route: Route, limit: float) -> int:
-    """On the rank that needs the most."""
-    request, own, bands = call.request, borders_of(call.request), route.bands
+def _banded(call: Call, route: Route, limit: float) -> ChunkCost:
+    """The heaviest chunk, on the rank that needs the most."""
+    request, own = call.request, borders_of(call.request)
     every = [Borders(own.latent_rows, None, rank, own.world) for rank in range(own.world)]
     kinds = {(len(b.share(b.latent_rows)), b.rank == 0, b.rank == b.world - 1): b for b in every}
-    assert bands is not None
-
-    def count(borders: Borders, chunk: Chunk, shapes: Shapes) -> tuple[Shapes, int]:
-        x, *entries = (_blank(s, request) for s in (request.chunk_shape(chunk, request.shape[0]), *shapes.values()))
-        recording = execute.Recording(call, bands, chunk, x, dict(zip(shapes, entries)), not chunk.first, borders)
-        shapes, peak = recording.count((limit - SMALL_TENSORS) / MARGIN - _padding(request, chunk))
-        return shapes, peak + _padding(request, chunk)
 
     def share_of(shape: Shape, borders: Borders) -> Shape:
-        return (
-            *shape[:-2],
-            shape[-2] * len(borders.share(own.latent_rows)) // len(own.share(own.latent_rows)),
-            shape[-1],
-        )
+        rows = shape[-2] * len(borders.share(own.latent_rows)) // len(own.share(own.latent_rows))
+        return *shape[:-2], rows, shape[-1]
 
-    caches = {
-        borders: {key: share_of(shape, borders) for key, shape in request.cache or ()} for borders in kinds.values()
-    }
-    chunks = request.chunks(route.span)
-    return _with_margin(
-        max(max(_over_chunks(request, chunks, cache, functools.partial(count, b))) for b, cache in caches.items())
-    )
+    costs = list[ChunkCost]()
+    for borders in kinds.values():
+        cache = {key: share_of(shape, borders) for key, shape in request.cache or ()}
+        count = functools.partial(_in_bands, call, route, limit, borders)
+        costs += _over_chunks(request, request.chunks(route.span), cache, count)
+    return max(costs, key=lambda cost: cost.peak)
+
+
+def _in_bands(
+    call: Call, route: Route, limit: float, borders: Borders, chunk: Chunk, cache: Shapes
+) -> tuple[Shapes, ChunkCost]:
+    """The next cache, and the cost of one chunk."""
+    request, padding = call.request, _padding(call.request, chunk)
+    assert route.bands is not None
+    x = _blank(request.chunk_shape(chunk, request.shape[0]), request)
+    entries = {key: _blank(shape, request) for key, shape in cache.items()}
+    recording = execute.Recording(call, route.bands, chunk, x, entries, not chunk.first, borders)
+    following, peak = recording.count((limit - SMALL_TENSORS + 1) / MARGIN - padding)
+    return following, ChunkCost(peak + padding, borders, chunk, cache)
 
 
 class Backward(NamedTuple):

@@ -126,11 +126,13 @@ def run_chunk(
     if owns_cache and cache:  # Writing each entry over its predecessor halves the cache's memory.
         cache.update({key: Reusable(entry, keeps) for key, entry in cache.items()})
     backend = request.selection.backend
-    if not call.layers.survey.is_plain or backend.band_bytes is not None or autocast_dtype(request.device):
+    if not call.layers.survey.is_plain or backend.band_bytes is not None:
         return step(x, cache)
+    autocast = autocast_dtype(request.device)
     layouts = tuple([(t.shape, t.stride(), t.dtype, t.device) for t in given])
     how = (
         backend,
+        select.environment(request.device),
         request.settings,
         route.tiles,
         request.clamp,
@@ -141,7 +143,11 @@ def run_chunk(
         *call.conditions,
     )
     key = how, cache is None, names or (), layouts
-    return call.layers.survey.tapes.run(key, given + call.layers.tensors, lambda: step(x, cache))
+    try:
+        return call.layers.survey.tapes.run(key, given + call.layers.tensors, lambda: step(x, cache))
+    finally:
+        if autocast is not None:  # A tape that raises may stop between switching autocast off and on again.
+            torch.set_autocast_enabled(request.device.type, True)
 
 
 def _step(call: Call, route: Route, chunk: Chunk, x: Tensor, cache: Cache | None) -> tuple[Any, Cache | None]:
@@ -243,6 +249,7 @@ class Recording:
         self._graph = graph = Graph(request.device, backend, dry, bands.weight_limit)
         graph.wrap_rows, graph.wrap_columns = wrap in ("height", "both"), wrap in ("width", "both")
         graph.splits_hooked_layers = bands.splits_hooked_layers
+        graph.splits_hooked_batch = bands.splits_hooked_batch
 
         keeps, share = cache_wanted or not chunk.last, len(borders.share(borders.latent_rows))
         old = {

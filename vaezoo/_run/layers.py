@@ -13,7 +13,7 @@ from .._ops import Block, Cell, PixelNorm, RMSNorm, packing
 from .._ops.activations import is_dropping
 from .._ops.conv import has_known_geometry
 from .._ops.offloading import casting_dtype, is_offloaded
-from .._ops.ordinary import adapters_of, base_of, global_hooks, is_lora, why_called
+from .._ops.ordinary import HOOKED, adapters_of, base_of, global_hooks, is_lora, why_called
 from .._ops.sequences import doubles_sides, repeats_pixels
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class Survey:
     """The path of one whose result cannot be foreseen, so that no graph can be recorded through it."""
     mixes_samples: bool
     """True if a sample's result depends on the others in its batch, or may."""
+    only_hooks_mix_samples: bool
+    """True if the samples are independent, provided that each hook only watches."""
     random_layer: str | None
     is_plain: bool
     """True if nothing but our own kernels runs, on weights that stay where they are."""
@@ -113,13 +115,15 @@ def _survey(roots: Mapping[str, nn.Module]) -> Survey:
     modules = {path: m for name, root in roots.items() for path, m in root.named_modules(prefix=name)}
     findings = [finding for name, root in roots.items() for finding in _findings(name, root)]
     batch_norms = (m for m in modules.values() if isinstance(m, nn.modules.batchnorm._BatchNorm))
-    mixes_samples = bool(findings) or any(m.training or m.running_mean is None for m in batch_norms)
+    takes_batch_statistics = any(m.training or m.running_mean is None for m in batch_norms)
+    mixes_samples = bool(findings) or takes_batch_statistics
     # A wrapped layer drops its packed weights in every call, since PEFT merges into it through `.data`.
     is_special = any(is_offloaded(m) or (is_lora(m) and base_of(m) in packing.layers) for m in modules.values())
     return Survey(
         slow_layers={path: why for path, why, _ in findings},
         opaque=next((path for path, _, foreseeable in findings if not foreseeable), None),
         mixes_samples=mixes_samples,
+        only_hooks_mix_samples=not takes_batch_statistics and all(why == HOOKED for _, why, _ in findings),
         random_layer=next((path for path, module in modules.items() if is_dropping(module)), None),
         is_plain=not (mixes_samples or is_special or global_hooks()),
     )

@@ -1,17 +1,15 @@
 """The one decision of how a call runs. Only this file looks at gradients, hooks, budgets and free memory."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .._bands.schedule import OverLimit
 from .._errors import BudgetError, UsageError
 from .._kernels import devices
 from .._kernels.enclosing_checkpoint import as_in_forward_pass
 from .._kernels.select import environment
 from .._kernels.tensors import is_transformed
-from . import estimate
+from . import band_search, estimate
 from .model import Call
 from .ranks import borders_of
 from .request import Bands, Request, Reverse, Route
@@ -23,6 +21,8 @@ HEADROOM = 0.85
 """The share of an accelerator's free memory to plan with. The allocator loses the rest to fragments."""
 MOST_MAPS = 32
 """No pass without gradients holds more of its widest activations than this, apart from a cache that grows."""
+UNFOLDED_MAPS = 27
+"""Without cuDNN, a convolution also holds a copy of its input for each tap of its kernel."""
 MOST_RECORDED_MAPS = 400
 """Autograd keeps no more of a chunk's widest activations than this."""
 NEARLY_LEANEST = 1.05
@@ -139,13 +139,22 @@ def _on_whole_tensors(call: Call, reason: str, like: Route | None) -> Iterator[R
     if backend.band_bytes is None and not request.streams and not request.compiled:
         longer = request.timing.span_on_accelerators(request.direction) if request.cache is None else usual.span
         for span in dict.fromkeys([longer, usual.span]):
-            if len(request.chunks(span)) > 1 and survey.is_plain:
+            if (
+                len(request.chunks(span)) > 1
+                and survey.is_plain
+                and _has_light_weights(call, usual._replace(span=span))
+            ):
                 yield usual._replace(span=span, keeps_weights=True)
             yield usual._replace(span=span)
     else:
         yield usual
     if _may_split_batch(call):
         yield usual._replace(reason=f"{reason}; one sample at a time, to fit", samples=1)
+
+
+def _has_light_weights(call: Call, route: Route) -> bool:
+    """True if a second copy of all weights is no larger than one activation, and so adds little to the peak."""
+    return sum(tensor.numel() for tensor in call.layers.tensors) <= _widest(call.request, route)
 
 
 def _in_tiles(call: Call, room: float, like: Route | None) -> Route:
@@ -173,28 +182,34 @@ def _in_bands(call: Call, room: float, like: Route | None, reason: str) -> Route
     routes = list(dict.fromkeys(_banded_routes(call, reason, like)))
     if _surely_fits(request, routes[0], room):
         return routes[0]
+    if request.streams and request.options.max_memory is None:  # The free memory has room for short pieces only.
+        routes = [route for route in routes if route.span == 1]
     if call.layers.survey.slow_layers:
-        routes += [
-            route._replace(bands=route.bands._replace(splits_hooked_layers=True)) for route in routes if route.bands
-        ]
-    peaks, leanest = dict[Route, int](), math.inf
-    slack = NEARLY_LEANEST if request.options.max_memory is None else 1
-    for route in routes:
-        # A count stops as soon as it can be neither within the room nor among the leanest.
-        with contextlib.suppress(OverLimit):
-            peaks[route] = estimate.forward(call, route, max(room, slack * leanest if leanest < math.inf else 0))
-            if peaks[route] <= room:
-                return route
-        if leanest == math.inf:
-            peaks[routes[-1]] = estimate.forward(call, routes[-1])
-        leanest = min(peaks.values())
+        routes += _splitting_hooked_layers(call, routes, like)
+    if (route := band_search.first_that_fits(call, routes, room)) is not None:
+        return route
+    least = band_search.least_peak(call, routes)
     if request.options.max_memory is not None and like is None:
-        raise too_small(request.options.max_memory, int(leanest), request)
-    for route in routes:
-        with contextlib.suppress(OverLimit):
-            if estimate.forward(call, route, slack * leanest) <= slack * leanest:
-                break
+        raise too_small(request.options.max_memory, least, request)
+    slack = NEARLY_LEANEST if request.options.max_memory is None else 1
+    route = band_search.first_that_fits(call, routes, slack * least)
+    assert route is not None
     return route
+
+
+def _splitting_hooked_layers(call: Call, routes: list[Route], like: Route | None) -> list[Route]:
+    """Leaner forms of `routes`, in which a hook sees one band, and then also one sample. It may only watch."""
+    request, survey = call.request, call.layers.survey
+    by_band = [route._replace(bands=route.bands._replace(splits_hooked_layers=True)) for route in routes if route.bands]
+    has_budget = request.options.max_memory is not None
+    if like is None and has_budget and _is_batch_of_clips(request) and survey.only_hooks_mix_samples:
+        return by_band + [_by_sample(route) for route in by_band]
+    return by_band
+
+
+def _by_sample(route: Route) -> Route:
+    assert route.bands is not None
+    return route._replace(samples=1, bands=route.bands._replace(splits_hooked_batch=True))
 
 
 def _banded_routes(call: Call, reason: str, like: Route | None, records: bool = False) -> Iterator[Route]:
@@ -204,8 +219,10 @@ def _banded_routes(call: Call, reason: str, like: Route | None, records: bool = 
     band, spans = cached or LARGE_BAND * request.dtype.itemsize, [like.span if like else 1]
     if request.timing.free and not request.streams and like is None:
         spans.insert(0, max(request.timing.span, _span_in_cache(request, cached) if cached else 1))
-        if request.cache is None:  # A clip in one chunk needs no cache, only a few rows of every frame.
-            spans.append(request.shape[2])
+    # A clip in one chunk needs no cache, only a few rows of every frame. A stream's backward pass keeps its chunks.
+    fixes_chunks = like is not None or (request.streams and request.gradients != "none")
+    if request.timing.free and request.cache is None and not fixes_chunks:
+        spans.append(request.shape[2])
     widest = request.widest(request.chunks(spans[0])) * request.dtype.itemsize
     splits = like is None and _may_split_batch(call)
     samples = max(1, min(batch, (16 if cached else 1) * band // widest)) if splits else (like and like.samples) or batch
@@ -362,10 +379,12 @@ def _demand(request: Request) -> str | None:
 
 
 def _may_split_batch(call: Call) -> bool:
-    request = call.request
-    return (
-        request.shape[0] > 1 and request.cache is None and not request.streams and not call.layers.survey.mixes_samples
-    )
+    return _is_batch_of_clips(call.request) and not call.layers.survey.mixes_samples
+
+
+def _is_batch_of_clips(request: Request) -> bool:
+    """True for several whole pictures or clips. The samples of a step or a stream advance together."""
+    return request.shape[0] > 1 and request.cache is None and not request.streams
 
 
 def _largest_weight(request: Request) -> int:
@@ -385,6 +404,7 @@ def _surely_fits(request: Request, route: Route, room: float) -> bool:
         return room == math.inf
     maps = MOST_RECORDED_MAPS * len(request.chunks(route.span)) if route.records else MOST_MAPS
     weights = 200 * _largest_weight(request) * route.keeps_weights
+    maps += UNFOLDED_MAPS * devices.unfolds_convolutions(request.device)
     return (maps * _widest(request, route) + weights) * request.dtype.itemsize < room
 
 

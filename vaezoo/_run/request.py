@@ -138,6 +138,7 @@ class Bands(NamedTuple):
     weight_limit: float
     """The most bytes that one layer may spend on transformed weights."""
     splits_hooked_layers: bool = False
+    splits_hooked_batch: bool = False
 
 
 class Route(NamedTuple):

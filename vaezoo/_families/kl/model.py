@@ -155,7 +155,8 @@ class Residual(Block):
     def forward(self, x: FeatureMap, temb: None = None) -> FeatureMap:
         _refuse_embedding(temb)
         h = conv(self.conv1, norm(self.norm1, x, self.nonlinearity))
-        h = conv(self.conv2, dropout(self.dropout, norm(self.norm2, h, self.nonlinearity)))
+        h = dropout(self.dropout, norm(self.norm2, h, self.nonlinearity))  # Apart, so that conv1's result is freed.
+        h = conv(self.conv2, h)
         return conv(self.conv_shortcut, x) + h
 
 

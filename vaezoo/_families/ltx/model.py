@@ -84,12 +84,11 @@ class UpStage(Block):
     ) -> Carried:
         carry = Carry(self, cache)
         embedding = None if timestep is None or self.time_embedder is None else self.time_embedder(timestep)
-        x = carry.block(
-            self.upsamplers,
-            carry.block(self.conv_in, x, None, noise, flush_lookahead=flush_lookahead),
-            flush_lookahead=flush_lookahead,
-        )
-        return carry.block(self.resnets, x, embedding, noise, flush_lookahead=flush_lookahead), carry.cache
+        x = carry.block(self.conv_in, x, None, noise, flush_lookahead=flush_lookahead)
+        x = carry.block(self.upsamplers, x, flush_lookahead=flush_lookahead)
+        for number in range(len(self.resnets)):  # One at a time, so that the upsampler's result is freed.
+            x = carry.block(self.resnets, x, embedding, noise, only=number, flush_lookahead=flush_lookahead)
+        return x, carry.cache
 
 
 def _patch(arch: Any) -> Cell:

@@ -102,7 +102,8 @@ class WanArch(Arch):
 
     @property
     def timing(self) -> Timing:
-        return Causal(2 ** sum(self.temperal_downsample))
+        # Longer chunks would take more memory than diffusers does.
+        return Causal(2 ** sum(self.temperal_downsample), decoding_span=1)
 
     def stage_widths(self, direction: Direction) -> Sequence[int]:
         base = (direction == "decode" and self.decoder_base_dim) or self.base_dim

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import counting
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
-from ..devices import distrusts_conv3d
+from ..devices import distrusts_conv3d, unfolds_convolutions
 from ..tensors import at_least_fp32, channels_second, from_frames, is_traced, join, to_channels_last, to_frames
 from .padding import zero_padded
 
@@ -60,7 +60,9 @@ class DirectConv(ConvKernel):
         return device.type == "cpu" and spec.output_shape[2] < spec.weight_shape[2]
 
     def _avoids_conv3d(self) -> bool:
-        return self.spec.groups == 1 and distrusts_conv3d(self.spec.device, self.dtype)
+        spec = self.spec
+        saves_workspace = unfolds_convolutions(spec.device) and not spec.needs_grad
+        return spec.groups == 1 and (saves_workspace or distrusts_conv3d(spec.device, self.dtype))
 
     @property
     def form(self) -> Hashable:
@@ -123,7 +125,25 @@ class DirectConv(ConvKernel):
             return self._cpu_workspace(band, read, written) + self.weight_bytes * (
                 self.spec.sliced and not self.channels_last
             )
+        if unfolds_convolutions(self.spec.device):
+            return self._unfolding_workspace(band, read, written)
         return read + written * (not self.channels_last) + self.weight_bytes
+
+    def _unfolding_workspace(self, band: ConvBand, read: int, written: int) -> float:
+        """Without cuDNN, torch unfolds one item of the batch at a time, and takes only its default layout."""
+        is_3d = len(self.spec.weight_shape) == 5 and not self.stacks_frames
+        items = band.output_shape[0] * (1 if is_3d else math.prod(band.output_shape[2:-2]))
+        unfolded = self._unfolded_bytes(read, written) / items
+        # The bias is added as a product with a map of ones, and the frames of several clips are joined into a batch.
+        return unfolded * (1 + 1 / self.spec.weight_shape[1]) + read + written + 2 * self.weight_bytes
+
+    def _unfolded_bytes(self, read: int, written: int) -> float:
+        """Of the matrix that has a row for each tap and channel, and a column for each pixel."""
+        shape = self.spec.weight_shape
+        if self.spec.upsample:
+            return 16 * read * shape[0] / shape[1] * (1 if self.stacks_frames else math.prod(shape[2:-2]))
+        # Each group is copied, and the results are joined.
+        return written * math.prod(shape[1:]) / shape[0] + (read + written) * (self.spec.groups > 1)
 
     def _cpu_workspace(self, band: ConvBand, read: int, written: int) -> float:
         """torch calls oneDNN, except for small inputs and in float64, where it unfolds the input for a product."""
@@ -136,11 +156,7 @@ class DirectConv(ConvKernel):
             in_blocks += read * inputs + written * outputs
         if self.dtype.itemsize < 4:  # Sums are float32, and the input may be copied with its padding.
             in_blocks += 2 * written * outputs + read + _HALF_PRECISION_BUFFERS * torch.get_num_threads()
-        if spec.upsample:
-            unfolded = 16 * read * shape[0] / shape[1] * (1 if self.stacks_frames else math.prod(shape[2:-2]))
-        else:
-            unfolded = written * math.prod(shape[1:]) / shape[0]
-            unfolded += (read + written) * (spec.groups > 1)  # Each group is copied, and the results are joined.
+        unfolded = self._unfolded_bytes(read, written)
         for_each_thread = _THREAD_BUFFER + 2 * read * spec.upsample  # The transposed kernel copies its input for each.
         buffers = _CHANNEL_BUFFER * math.prod(shape[1:-2]) + for_each_thread * torch.get_num_threads()
         by_onednn = in_blocks + buffers + written * spec.upsample

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
+from ..convolution import LIGHT_WEIGHT, ConvBand, ConvKernel, ConvSpec, Pad
 from ..tensors import to_channels_last
 from ..torch.convolution import DirectConv, linear
 from ..torch.padding import zero_padded
@@ -16,7 +16,24 @@ def choose(spec: ConvSpec) -> ConvKernel:
     # In float32 a convolution may use TF32 by default, and a matrix product may not.
     if math.prod(spec.weight_shape[2:]) == math.prod(spec.stride) == spec.groups == 1 and spec.dtype.itemsize < 4:
         return PointwiseConv(spec)
+    maps = math.prod(spec.input_shape) + math.prod(spec.output_shape)
+    is_heavy = math.prod(spec.weight_shape) > max(4 * maps, LIGHT_WEIGHT)
+    is_rearranged_anyway = spec.prepacked or spec.upsample or spec.sliced
+    if is_heavy and not is_rearranged_anyway:
+        return HeavyWeightConv(spec)
     return DirectConv(spec, channels_last=True)
+
+
+class HeavyWeightConv(DirectConv):
+    """For a small map. Copying that into the weight's layout and back takes less memory than copying the weight."""
+
+    def convolve(
+        self, pieces: Sequence[Tensor], prepared: Tensor, bias: Tensor | None, pad: Pad, tables: Any
+    ) -> Tensor:
+        return to_channels_last(super().convolve([pieces[0].contiguous()], prepared, bias, pad, tables))
+
+    def convolve_workspace(self, band: ConvBand, read: int, written: int) -> float:
+        return super().convolve_workspace(band, read, written) + read + written
 
 
 class PointwiseConv(ConvKernel):

@@ -1,19 +1,20 @@
 """Convolutions."""
 
 import functools
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..._bands.graph import LazyMap
-from ..._kernels.convolution import NO_PAD, ConvKernel, Pad
+from ..._kernels.convolution import LIGHT_WEIGHT, NO_PAD, ConvKernel, Pad
 from ..._kernels.recompute import saving_no_input
-from ..._kernels.tensors import is_eager, needs_grad
+from ..._kernels.tensors import is_eager, is_traced, needs_grad
 from ..._kernels.torch.padding import History, padded
 from .. import packing, weights
 from ..cells import Cell, unfold
 from ..linear import is_readable
-from ..maps import FeatureMap, cast, computed, graph_of, is_dry
+from ..maps import FeatureMap, backend_of, cast, computed, graph_of, is_dry
 from ..offloading import is_offloaded
 from ..ordinary import adapters_of, base_of, is_ordinary
 from ..pending import Pending
@@ -42,7 +43,7 @@ def conv(
     if layer is None or (pad == (0, 0) and not upsample and is_ordinary(layer, nn.Identity)):
         return x
     base, extra = base_of(layer), (*pad, *pad)
-    if upsample and has_known_geometry(base) and not _merges_upsampling(base, pad):
+    if upsample and has_known_geometry(base) and (not _merges_upsampling(base, pad) or _outweighs(base, x)):
         x, upsample = unfold(x, Cell(space=2), x.shape[1]), False
     call = _geometry(base, extra, mode, upsample, lone_frame)
     if call is not None:
@@ -95,6 +96,13 @@ def stands_in_for(layer: nn.Module, x: FeatureMap) -> bool:
 def _merges_upsampling(layer: Any, pad: tuple[int, int]) -> bool:
     keeps_size = layer.weight.shape[-1] == 3 and pad[0] == pad[1] and pad[0] + layer.padding[-1] == 1
     return keeps_size and layer.groups == 1 and max(layer.stride) == 1
+
+
+def _outweighs(upsampler: Any, x: FeatureMap) -> bool:
+    """True on the `triton` backend if merging the upsampler's weights would take more memory than its input and its output do."""
+    if is_traced() or not backend_of(x).fuses or packing.packs(upsampler):
+        return False
+    return upsampler.weight.numel() > max(5 * math.prod(x.shape), LIGHT_WEIGHT)
 
 
 def _geometry(layer: Any, extra: Pad, mode: str, upsample: bool, lone_frame: History | None) -> ConvCall | None:
