@@ -8,8 +8,10 @@ from pathlib import Path
 
 import torch
 
-from . import gradients, host, measure, memory, report, speed, targets, traffic
-from .rows import rows
+from tests import fake_gpu
+
+from . import allocator, gradients, host, measure, memory, report, speed, targets, traffic
+from .rows import SIMULATED, rows
 
 RUNNERS = {
     "scaling": speed.scaling,
@@ -17,14 +19,15 @@ RUNNERS = {
     "traffic": traffic.measure,
     "overhead": traffic.measure,
     "tiles": traffic.measure,
-    "upscaling": memory.upscaling,
-    "length": memory.by_length,
+    "upscaling": allocator.upscaling,
+    "length": allocator.by_length,
     "memory": memory.bounded,
-    "peaks": memory.gpu_peaks,
-    "gradients": gradients.counted,
+    "peaks": allocator.peaks,
+    "gradients": gradients.within_budget,
     "step": gradients.step,
     "calls": host.calls,
     "host": host.seconds,
+    "planning": host.planning,
 }
 
 
@@ -34,15 +37,17 @@ def main() -> None:
     add("--quick", action="store_true", help="small sizes, and nothing that has to be compiled or exported")
     add("--rows", default="", metavar="REGEX", help="only the rows whose key matches, as in speed/qwen")
     add("--list", action="store_true", help="print the rows' keys")
-    add("--device", type=torch.device, default="cpu")
+    add("--device", type=torch.device, default="cuda" if fake_gpu.is_active() else "cpu")
     add("--dtype", choices=["float32", "bfloat16"], help="default: both, if the device has bfloat16")
     add("--repeats", type=int, default=3)
     add("--contenders", nargs="*", choices=[*speed.OURS, *speed.OTHERS], help="beside diffusers and our default call")
-    add("--json", type=Path, default=Path("runs/benchmark.json"), help="rows already there are kept or replaced")
+    output = "simulated.json" if fake_gpu.is_active() else "benchmark.json"
+    add("--json", type=Path, default=Path("runs", output), help="rows already there are kept or replaced")
     args = parser.parse_args()
     if args.contenders is None:
         args.contenders = ["prepacked"] if args.quick else [*speed.OURS, *speed.OTHERS]
-    chosen = [row for row in rows(args.device.type == "cuda", args.quick) if re.search(args.rows, row.key)]
+    offered = SIMULATED if fake_gpu.is_active() else rows(args.device.type == "cuda", args.quick)
+    chosen = [row for row in offered if re.search(args.rows, row.key)]
     if not chosen or args.repeats < 1:
         parser.error("no row matches; see --list" if not chosen else "--repeats must be at least 1")
     if args.list:
@@ -58,7 +63,8 @@ def main() -> None:
     for name in [args.dtype] if args.dtype else ["float32", "bfloat16"][: 1 + machine["bfloat16"]]:
         dtype = getattr(torch, name)
         limits = results.setdefault("limit_flops", {})  # The best of all runs, as a busy machine only lowers it.
-        limits[name] = max(limits.get(name, 0), measure.best_rate(args.device, dtype))
+        rate = 0 if fake_gpu.is_active() else measure.best_rate(args.device, dtype)
+        limits[name] = max(limits.get(name, 0), rate)
         timed = [row for row in chosen if row.section in ("speed", "decoding", "quick")]
         for row in chosen if name == "float32" or args.dtype else timed:
             found = RUNNERS.get(row.section, speed.compare)(row, args, args.device, dtype)

@@ -1,4 +1,4 @@
-"""A loss on the pixels of a frozen decoder, within a budget: counted for a GPU, and run."""
+"""A loss on the pixels of a frozen decoder, within a budget: on CUDA's allocator, and timed."""
 
 import functools
 import statistics
@@ -11,23 +11,25 @@ from torch import Tensor
 import vaezoo
 from vaezoo._measure import peak_memory, timed
 
-from . import contenders, measure, memory
+from . import allocator, contenders, measure, memory
 from .rows import Row
 
 
-def counted(row: Row, *_: Any) -> dict[str, Any]:
-    """On the meta device in bfloat16. The peak leaves out the output and its gradient, as a budget does."""
-    vae = contenders.ours(row, "meta", torch.bfloat16).requires_grad_(False)
-    z, budget, peaks = contenders.input_of(vae, row).requires_grad_(), f"{row.budget}GiB", []
-    grad = z.new_empty(vae.pixel_shape(z.shape))
-    with vaezoo.backend("triton"):
-        plan = vae.explain("decode", z.shape, budget, backward=True)
+def within_budget(row: Row, *_: Any) -> dict[str, Any]:
+    """On CUDA in bfloat16. The peak leaves out the output and its gradient, as a budget does."""
+    with allocator.model(row) as (vae, z):
+        budget, peaks = f"{row.budget}GiB", []
+        grad = z.new_empty(vae.pixel_shape(z.shape))
         forward = measure.executed_flops(lambda: contenders.call(vae, "decode")(z))
-        both = measure.executed_flops(
-            lambda: peaks.append(memory.counted(lambda: vae.decode(z, max_memory=budget).backward(grad)))
-        )
+
+        def both_passes() -> None:
+            peak, _ = peak_memory(lambda: vae.decode(z.requires_grad_(), max_memory=budget).backward(grad), z.device)
+            peaks.append(peak - grad.nbytes)
+
+        both = measure.executed_flops(both_passes)
+        plan = vae.explain("decode", z.shape, budget, backward=True)
         plain = vae.estimate_memory("decode", z.shape, 1 << 50, backward=True)
-    return {"bytes": peaks[0] - grad.nbytes, "plain_bytes": plain, "snapshots": plan.snapshots, "ratio": both / forward}
+    return {"bytes": peaks[0], "plain_bytes": plain, "snapshots": plan.snapshots, "ratio": both / forward}
 
 
 def trade_off(row: Row) -> list[tuple[float, float]]:

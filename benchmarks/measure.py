@@ -80,13 +80,12 @@ def machine(device: torch.device) -> dict[str, Any]:
             re.search(rf"^{key}\s*: (\d+)", info.read_text(), re.MULTILINE) for key in ("cpu family", "model")
         )
         processor += f" (family {family[1]}, model {model[1]})" if family and model else ""
+    libraries = ["torch", "diffusers", *(["triton"] if device.type == "cuda" else ["onnxruntime", "openvino"])]
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "device": f"{torch.cuda.get_device_name(device)} in {processor}" if device.type == "cuda" else processor,
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "bfloat16": has_bfloat16(device),
-        "versions": {
-            name: version(name) for name in ("torch", "diffusers", "onnxruntime", "openvino") if find_spec(name)
-        },
+        "versions": {name: version(name) for name in libraries if find_spec(name)},
     }

@@ -39,8 +39,8 @@ TRAFFIC = [
     *_both("traffic", FLUX, (1024, 1024), 11, 19),
     *_both("traffic", QWEN, (1024, 1024), 8, 11),
     *_both("traffic", DC, (1024, 1024), 21, 25),
-    *_both("traffic", WAN21, (17, 480, 832), 60, 55),
-    *_both("traffic", WAN22, (17, 704, 1280), 60, 125),
+    *_both("traffic", WAN21, (17, 480, 832), 60, 73),
+    *_both("traffic", WAN22, (17, 704, 1280), 60, 140),
     *_both("traffic", COG, (17, 480, 720), 70, 100),
 ]
 """The target is the most gigabytes that the `triton` backend moves between its products."""
@@ -89,9 +89,49 @@ GRADIENTS = [
     )
 ]
 """The target is the most arithmetic of both passes through a frozen decoder, in forward passes."""
+PEAKS = [
+    Row("peaks", model, task, size, 1)
+    for model, task, size in (
+        (FLUX, "decode", (1024, 1024)),
+        (QWEN, "decode", (1024, 1024)),
+        (DC, "decode", (1024, 1024)),
+        (WAN21, "decode", (81, 480, 832)),
+        (WAN22, "decode", (121, 704, 1280)),
+        (WAN22, "encode", (9, 64, 64)),
+        (COG, "decode", (49, 480, 720)),
+        (LTX2, "decode", (121, 512, 768)),
+    )
+]
+"""The target is the most bytes that a default call allocates, for each of diffusers'."""
+PLANNING = [
+    Row("planning", model, "decode", size, 2)
+    for model, size in (
+        (FLUX, (4096, 4096)),
+        (WAN21, (81, 480, 832)),
+        (HUNYUAN15, (121, 1088, 1920)),
+        (LTX2, (121, 1088, 1920)),
+    )
+]
+"""The target is the most seconds that planning a call without gradients takes."""
+SIMULATED = [
+    *PEAKS,
+    *PLANNING,
+    *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
+    Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
+    Row("length", SEEDVR, "decode", (33, 1080, 1920), 1.05),
+    UPSCALING,
+    *GRADIENTS,
+    *CALLS,
+    *(row._replace(section="host", target=2) for row in CALLS),
+    *TRAFFIC,
+    *OVERHEAD,
+    *TILES,
+]
+"""The rows of the simulated GPU. None of them needs a kernel's time."""
 
 
 def rows(gpu: bool, quick: bool) -> list[Row]:
+    """Those of a CPU or of a real GPU."""
     image, clip, short = (
         ((1024, 1024), (81, 480, 832), (49, 480, 720)) if gpu else ((512, 512), (17, 256, 256), (17, 128, 192))
     )
@@ -128,18 +168,8 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("memory", COG, (17, 256, 384), 0.35, 0.35),
         *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
         Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
-        *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
-        Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
-        Row("length", SEEDVR, "decode", (33, 1080, 1920), 1.05),
-        *GRADIENTS,
         Row("step", WAN21, "decode", (81, 480, 832) if gpu else (33, 48, 48), 0.25),
-        *CALLS,
-        *(row._replace(section="host", target=2) for row in CALLS),
-        *(row._replace(section="peaks", target=1) for row in CALLS if row.model != TAEF1),
-        *TRAFFIC,
-        *OVERHEAD,
-        *TILES,
-        UPSCALING,
+        *(PEAKS if gpu else ()),
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

@@ -13,6 +13,8 @@ SHARE_OF_PEAK_FLOPS = 0.6
 LESS_IS_BETTER = (
     "scaling",
     "memory",
+    "peaks",
+    "planning",
     "length",
     "gradients",
     "step",
@@ -36,7 +38,7 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
     if row["dtype"] != "float32" and row["section"] in ("speed", "decoding"):
         on_gpu = 5 if row["model"] == QWEN else 3.5 if len(row["size"]) == 2 else 2.5
         target = (3.5 if row["model"] == QWEN else 1.2) if on_cpu else on_gpu
-    if row["section"] not in ("quick", "peaks") and (
+    if row["section"] != "quick" and (
         row["ratio"] > target if row["section"] in LESS_IS_BETTER else row["ratio"] < target
     ):
         yield f"{row['ratio']:.2f} against {target:g}"

@@ -19,7 +19,8 @@ def command(*args, processes=None):
 
 
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in extra.items()}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # The simulated GPU is on it.
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | {k: str(v) for k, v in extra.items()}
 
 
 def python(*args, processes=None, expect=0, cwd=ROOT, **variables):

@@ -1,7 +1,10 @@
 """Ways to watch a call without changing its route."""
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from vaezoo._kernels.counting import LiveBytes
 
 
 class Operations(TorchDispatchMode):
@@ -24,6 +27,22 @@ class Operations(TorchDispatchMode):
 
     def count(self, name):
         return sum(name in called for called, _ in self.calls)
+
+
+def peak_of_live_tensors(fn):
+    """The most bytes of the tensors that `fn` makes, on the CPU or the meta device, without any workspace."""
+    most = 0
+
+    class Counter(LiveBytes):
+        def __torch_dispatch__(self, *arguments, **keywords):
+            nonlocal most
+            result = super().__torch_dispatch__(*arguments, **keywords)
+            most = max(most, self.live)
+            return result
+
+    with Counter(torch.device("meta")):
+        fn()
+    return most
 
 
 class Graphs:

@@ -182,16 +182,6 @@ def test_video_takes_2d_kernels_where_3d_ones_are_broken(distrusted, monkeypatch
     assert any(args[1].ndim == 5 for name, args in seen.calls if name == "convolution") != distrusted
 
 
-@pytest.mark.parametrize(
-    ("dtype", "cudnn", "stacks"),
-    [(torch.bfloat16, 91002, True), (torch.bfloat16, 91500, False), (torch.float32, 91002, False)],
-)
-def test_the_versions_of_cudnn_with_broken_3d_kernels_get_none(dtype, cudnn, stacks, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: cudnn)
-    kernel = DirectConv(ConvSpec((4, 4, 3, 3, 3), (1, 1, 1), 1, False, (), (), dtype, torch.device("cuda")))
-    assert kernel.prepare(torch.empty(4, 4, 3, 3, 3)).ndim == (4 if stacks else 5)
-
-
 @every_one_in_diffusers
 def test_bfloat16_is_as_accurate_as_in_diffusers(kind, no_grad):
     vae = small(kind)

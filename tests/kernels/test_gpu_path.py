@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vaezoo
-from benchmarks import gradients, host, memory, rows, traffic
+from benchmarks import host, rows, traffic
 from tests.entries import ENTRIES
 from tests.processes import python
 from tests.spies import Graphs, Operations
@@ -35,25 +35,10 @@ def test_batched_tiles_launch_and_move_at_most_half_of_what_diffusers_does(row):
     assert traffic.measure(row)["ratio"] <= row.target
 
 
-@pytest.mark.slow
-def test_seedvr_decodes_a_long_1080p_clip_on_one_card_with_less_arithmetic():
-    found = memory.upscaling(rows.UPSCALING)
-    assert found["bytes"] <= rows.UPSCALING.budget << 30
-    assert found["ratio"] <= rows.UPSCALING.target
-
-
 @pytest.mark.parametrize("row", rows.CALLS, ids=lambda row: row.key)
 @pytest.mark.slow
 def test_a_warm_decode_makes_few_python_calls(row):
     assert host.calls(row)["vaezoo"] <= row.target
-
-
-@pytest.mark.parametrize("row", rows.GRADIENTS, ids=lambda row: row.key)
-@pytest.mark.slow
-def test_gradients_through_a_published_decoder_fit_their_budget(row):
-    found = gradients.counted(row)
-    assert found["bytes"] <= row.budget << 30
-    assert found["ratio"] <= row.target
 
 
 @every_model

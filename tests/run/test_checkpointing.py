@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vaezoo
-from benchmarks import memory
+from tests.spies import peak_of_live_tensors
 from tests.zoo import (
     CAUSAL,
     close,
@@ -81,7 +81,7 @@ def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     for enabled in (False, True):
         vae.set_checkpointing(enabled)
         # Of tensors. At these widths, the allocator's peak is mostly one convolution's workspace either way.
-        peaks.append(memory.counted(lambda: run()[0].backward()))
+        peaks.append(peak_of_live_tensors(lambda: run()[0].backward()))
     assert peaks[1] < peaks[0]
 
 
@@ -92,7 +92,7 @@ def test_a_full_size_decoder_keeps_under_a_quarter_on_33_frames(name):
     z = torch.empty(vae.latent_shape((1, 3, 33, 480, 720)), device="meta", requires_grad=True)
     for enabled in (False, True):
         vae.set_checkpointing(enabled).zero_grad()
-        peaks.append(memory.counted(lambda: vae.decode(z).square().mean().backward()))
+        peaks.append(peak_of_live_tensors(lambda: vae.decode(z).square().mean().backward()))
     assert peaks[1] <= peaks[0] / 4
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import vaezoo
-from benchmarks import contenders, memory, rows
+from benchmarks import contenders, rows
 from tests.entries import ENTRIES
-from tests.spies import Operations
+from tests.spies import Operations, peak_of_live_tensors
 from tests.zoo import (
     FAMILIES,
     WIDE,
@@ -142,7 +142,34 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
     row = rows.Row("memory", name, direction, (9, 256, 256) if name in (rows.WAN21, rows.COG) else (512, 512), 1)
     vae = contenders.ours(row, "meta", torch.float32)
     x, theirs = contenders.input_of(vae, row), contenders.call(contenders.theirs(vae), direction)
-    assert memory.counted(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
+    assert peak_of_live_tensors(lambda: theirs(x)) >= vae.to_empty(device="cpu").estimate_memory(direction, x.shape)
+
+
+@on("wan", "ltx")
+def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
+    vae = small(kind)
+    z = latents(vae, 2, batch=1, latent=(48, 16))
+    budget = smallest(vae, "decode", z.shape)
+    peak, pieces = peak_memory(lambda: list(vae.decode_stream(z, max_memory=budget)))
+    close(torch.cat(pieces, 2), vae.decode(z))
+    assert peak - sum(piece.nbytes for piece in pieces) <= budget
+
+
+@pytest.mark.parametrize("path", ["conv_in", "conv_norm_out", "conv_act"])
+def test_a_hook_that_only_watches_does_not_multiply_the_least_budget_by_the_batch(path, no_grad):
+    vae = small("kl")
+    z = latents(vae, batch=8, latent=(16, 16))
+    expected, seen = vae.decode(z), []
+    layer = vae.decoder.get_submodule(path)
+    layer.register_forward_hook(lambda module, args, y: seen.append(len(y)))
+    budget = smallest(vae, "decode", z.shape)
+    assert budget < 2 * smallest(vae, "decode", z[:1].shape)
+    assert working_memory(vae, "decode", z, max_memory=budget) <= budget
+    close(vae.decode(z, max_memory=budget), expected)
+    assert set(seen) == {1}
+    layer.register_forward_hook(lambda module, args, y: y - y.mean(0))
+    with pytest.raises(vaezoo.UsageError, match=f"decoder.{path} has a hook that changes its values"):
+        vae.decode(z, max_memory=budget)
 
 
 @every_causal

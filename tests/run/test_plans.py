@@ -12,9 +12,10 @@ from torch import nn
 
 import vaezoo
 from tests.zoo import close, every_model, latents, least, on, pixels
+from vaezoo._bands import schedule
 from vaezoo._kernels import devices
 from vaezoo._measure import peak_memory
-from vaezoo._run import layers, plan
+from vaezoo._run import execute, layers, plan
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -165,22 +166,33 @@ def test_the_free_memory_has_to_hold_the_output_too(monkeypatch):
         assert peak_memory(lambda: vae.decode(z))[0] <= free
 
 
-def test_a_call_that_runs_out_of_memory_tries_once_more_with_a_leaner_plan(monkeypatch):
-    vae, conv2d, failures = least("kl"), torch.nn.functional.conv2d, []
-    z = latents(vae, batch=1, latent=(64, 64))
-    expected = vae.decode(z)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ltx-2-vae", "hunyuan-video-1.5-vae"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_refusal_at_1080p_counts_few_bands(name, streams, monkeypatch):
+    vae, bands, compute = vaezoo.create(name, device="meta", dtype=torch.bfloat16), [], schedule.Schedule._compute
+    monkeypatch.setattr(schedule.Schedule, "_compute", lambda *arguments: bands.append(1) or compute(*arguments))
+    z = torch.empty(vae.latent_shape((1, 3, 121, 1088, 1920)), device="meta")
+    with vaezoo.backend("triton"), pytest.raises(vaezoo.BudgetError):
+        (vae.decode_stream if streams else vae.decode)(z, max_memory=0)
+    assert len(bands) < 120_000
 
-    def short_of_memory(x, *arguments, **keywords):
-        if x.shape[-2] == 128:
-            failures.append(1)
-            raise torch.OutOfMemoryError
-        return conv2d(x, *arguments, **keywords)
 
-    monkeypatch.setattr(torch.nn.functional, "conv2d", short_of_memory)
-    monkeypatch.setattr(devices, "free_memory", lambda device: 2**21 if failures else 2**40)
+@on("wan", "dc-bn", "ltx")
+def test_autocast_keeps_the_replay_and_its_values(kind, monkeypatch):
+    vae, steps, step = least(kind), [], execute._step
+    monkeypatch.setattr(execute, "_step", lambda *arguments: steps.append(1) or step(*arguments))
+    z = latents(vae, 1, latent=(8, 8))
     with vaezoo.backend("torch"):
-        close(vae.decode(z), expected)
-    assert failures == [1]
+        plain = [vae.decode(z) for _ in range(3)][-1]
+        with torch.autocast("cpu", torch.bfloat16):
+            first, _ = vae.decode(z), vae.decode(z)
+            steps.clear()
+            replayed = vae.decode(z)
+            assert torch.is_autocast_enabled("cpu")
+        assert not steps
+        torch.testing.assert_close(replayed, first, rtol=0, atol=0)
+        torch.testing.assert_close(vae.decode(z), plain, rtol=0, atol=0)
 
 
 @pytest.mark.slow

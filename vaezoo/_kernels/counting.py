@@ -69,7 +69,8 @@ class LiveBytes(TorchDispatchMode):
 
 def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`func(*args, **kwargs)`. torch works out most shapes in slow Python, so those of each call are remembered."""
-    if func.is_view or not (args and isinstance(args[0], Tensor) and args[0].is_meta) or func.namespace != "aten":
+    first = args[0][0] if func is torch.ops.aten.cat.default else args and args[0]
+    if func.is_view or not (isinstance(first, Tensor) and first.is_meta) or func.namespace != "aten":
         return func(*args, **kwargs)
     key = func, _described((*args, *kwargs.items()))
     if (known := _results.get(key)) is not None:
@@ -80,7 +81,7 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func._schema.is_mutable:
         if result is args[0] and torch.Tag.inplace_view not in func.tags:
             _results[key] = False, [()]
-    elif all(t is None or _is_new(t, args[0]) for t in (result if several else [result])):
+    elif all(t is None or _is_new(t, first) for t in (result if several else [result])):
         _results[key] = (
             several,
             [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])],

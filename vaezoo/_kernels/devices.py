@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 T = TypeVar("T")
+FAULTY_CUDNN_VERSIONS = range(90800, 91500)
 _OUT_OF_MEMORY = re.compile(r"out of (device )?memory|OUT_OF_DEVICE_MEMORY|_ALLOC_FAILED|Invalid buffer size")
 """Apple's and Intel's backends, CUDA's runtime, cuBLAS and cuDNN report a lack of memory as a plain RuntimeError."""
 
@@ -59,7 +60,8 @@ def _free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return free + reserved - allocated
     allowed = int(total * _answer(lambda: torch.cuda.get_per_process_memory_fraction(device), 1.0))
-    return min(free + reserved, allowed) - allocated - _idle_in_private_pools(device, reserved)
+    idle = _idle_in_private_pools(device, reserved, statistics.get("num_device_alloc", 0))
+    return min(free + reserved, allowed) - allocated - idle
 
 
 def total_memory(device: torch.device) -> int | None:
@@ -81,8 +83,8 @@ def release_cached_memory(device: torch.device) -> None:
 
 
 @functools.lru_cache(16)
-def _idle_in_private_pools(device: torch.device, reserved: int) -> int:
-    """What CUDA graphs keep for their replays. Listing segments is slow, so it is done once for each `reserved`."""
+def _idle_in_private_pools(device: torch.device, reserved: int, segments_made: int) -> int:
+    """What CUDA graphs keep for their replays. Listing segments is slow, so it waits for the arguments to change."""
     segments = _answer(torch.cuda.memory_snapshot, [])  # Only torch's own allocator lists them.
     private = (s for s in segments if s["device"] == device.index and any(s["segment_pool_id"]))
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
@@ -121,7 +123,7 @@ def distrusts_conv3d(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _has_faulty_cudnn() -> bool:
     # torch refuses to tell the version of a cuDNN that is older than the one that it was built for.
-    return _answer(lambda: 90800 <= (torch.backends.cudnn.version() or 0) < 91500, True)
+    return _answer(lambda: (torch.backends.cudnn.version() or 0) in FAULTY_CUDNN_VERSIONS, True)
 
 
 def peak_since_reset(device: torch.device) -> int | None:

@@ -99,7 +99,10 @@ def _merges_upsampling(layer: Any, pad: tuple[int, int]) -> bool:
 
 
 def _outweighs(upsampler: Any, x: FeatureMap) -> bool:
-    """True on the `triton` backend if merging the upsampler's weights would take more memory than its input and its output do."""
+    """True on the `triton` backend if the upsampler's weight is larger than its input and its output together.
+
+    Merging takes several copies of the weight, and would then be most of the call's memory.
+    """
     if is_traced() or not backend_of(x).fuses or packing.packs(upsampler):
         return False
     return upsampler.weight.numel() > max(5 * math.prod(x.shape), LIGHT_WEIGHT)
