@@ -50,8 +50,8 @@ def peaks(row: Row, *_: Any) -> dict[str, Any]:
     with model(row) as (vae, x):
         found = beside_diffusers(vae, row.task, x)
         if row.task == "decode":
-            least = contenders.call(vae, "decode", max_memory=memory.least_budget(vae, x.shape))
-            found["least"] = usage(functools.partial(least, x))
+            output = vae.pixel_shape(x.shape).numel() * x.itemsize
+            found["least"] = {"bytes": memory.least_budget(vae, x.shape) + output}
     return found | {"ratio": found["vaezoo"]["bytes"] / found["diffusers"]["bytes"]}
 
 

@@ -1,8 +1,7 @@
-"""The tables and charts of a benchmark's JSON. `python -m benchmarks.report [JSON]` puts them into the manual."""
+"""The tables and charts of a benchmark's JSON. `python -m benchmarks.report` puts them into the manual."""
 
 import json
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 from .rows import DC, FLUX, GRADIENTS, QWEN, WAN21
 
 ROOT = Path(__file__).parent.parent
-RESULTS, PAGE = ROOT / "benchmarks" / "results.json", ROOT / "docs" / "performance.md"
+RESULTS, SIMULATED = ROOT / "benchmarks" / "results.json", ROOT / "benchmarks" / "simulated.json"
+PAGE = ROOT / "docs" / "performance.md"
 NAMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
 
 Result = dict[str, Any]
@@ -58,11 +58,18 @@ def _speed_up(ours: str, other: str) -> Cell:
     return cell
 
 
-def _counts(name: str) -> Cell:
-    def cell(row: Result) -> str:
-        return f"{two_digits(row[name]['other_bytes'] / 1e9)} GB, {row[name]['launches']:,}" if name in row else "–"
+def _moved(name: str) -> Cell:
+    return _value(name, "other_bytes", unit=1e9)
 
-    return cell
+
+def _allocated(name: str) -> Cell:
+    """In GiB: what the allocator handed out, and what it reserved."""
+    allocated, reserved = (_value(name, key, unit=2**30) for key in ("bytes", "reserved_bytes"))
+    return lambda row: f"{allocated(row)} ({reserved(row)})"
+
+
+def _launches(name: str) -> Cell:
+    return lambda row: f"{row[name]['launches']:,}" if "launches" in row.get(name, {}) else "–"
 
 
 def _time_and_peak(name: str) -> Cell:
@@ -92,13 +99,20 @@ _ALL_CONTENDERS: Columns = {
 _MEMORY: Columns = {
     "diffusers, GiB": _gib("untiled_bytes"),
     "diffusers with tiles, GiB": _gib("tiled_bytes"),
-    "The tiles' error": lambda row: f"{row['tiling_error']:.0%}",
     "vaezoo, GiB": _gib("default_bytes"),
 }
 _PEAKS: Columns = {
-    "diffusers, GiB": _gib("untiled_bytes"),
-    "vaezoo by default, GiB": _gib("default_bytes"),
-    "At the smallest budget, GiB": _gib("bytes"),
+    "diffusers, GiB": _allocated("diffusers"),
+    "vaezoo, GiB": _allocated("vaezoo"),
+    "At the smallest budget, GiB": _value("least", "bytes", unit=2**30),
+    "diffusers, launches": _launches("diffusers"),
+    "vaezoo, launches": _launches("vaezoo"),
+}
+_PLANNING: Columns = {
+    "By default, s": _value("default"),
+    "At the smallest budget, s": _value("least"),
+    "To refuse a budget, s": _value("refusal"),
+    "The same with gradients, s": _value("backward"),
 }
 _GRADIENTS: Columns = {
     "Plain autograd, GiB": _gib("plain_bytes"),
@@ -113,9 +127,9 @@ _STEP: Columns = {
     "With `max_memory`": _time_and_peak("vaezoo"),
 }
 _TRAFFIC: Columns = {
-    "diffusers": _counts("diffusers"),
-    "Without Triton": _counts("torch"),
-    "With Triton": _counts("triton"),
+    "diffusers, GB": _moved("diffusers"),
+    "Without Triton, GB": _moved("torch"),
+    "With Triton, GB": _moved("triton"),
 }
 TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
     "speed": (_in("speed", "decoding", "narrow", "training", "quick"), _TIMES),
@@ -127,6 +141,8 @@ TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
     "calls": (_in("calls"), {"diffusers, Python calls": _value("diffusers"), "vaezoo": _value("vaezoo")}),
     "host": (_in("host"), {f"{name}, ms on the host": _value(name, unit=1e-3) for name in ("diffusers", "vaezoo")}),
     "memory": (_in("memory"), _MEMORY),
+    "tiling": (_in("memory"), {"The tiles' error": lambda row: f"{row['tiling_error']:.0%}"}),
+    "planning": (_in("planning"), _PLANNING),
     "peaks": (_in("peaks"), _PEAKS),
     "length": (_in("length", "upscaling"), {"GiB": _gib("bytes"), "At four times the frames": _gib("longer_bytes")}),
     "gradients": (_in("gradients"), _GRADIENTS),
@@ -142,11 +158,11 @@ def _label(row: Result) -> list[str]:
     return [model, row["task"] + ", bfloat16" * (row["dtype"] == "bfloat16"), size]
 
 
-def _headlines(results: Result) -> str:
+def _headlines(rows: list[Result]) -> str:
     """The README's table. It is empty unless the results have all of its rows."""
 
     def row(section: str, model: str, task: str = "decode") -> Result:
-        return next(r for r in _in_order(results) if (r["section"], r["model"], r["task"]) == (section, model, task))
+        return next(r for r in rows if (r["section"], r["model"], r["task"]) == (section, model, task))
 
     def speed_up(section: str, model: str) -> str:
         return two_digits(row(section, model)["ratio"])
@@ -158,22 +174,22 @@ def _headlines(results: Result) -> str:
             row("peaks", FLUX),
             row("peaks", QWEN),
         )
-        moved = [_value(name, "other_bytes", unit=1e9)(row("traffic", WAN21)) for name in ("triton", "diffusers")]
-        least, default, theirs = (_gib(key) for key in ("bytes", "default_bytes", "untiled_bytes"))
+        moved = [_moved(name)(row("traffic", WAN21)) for name in ("triton", "diffusers")]
+        least, default, theirs = (_value(name, "bytes", unit=2**30) for name in ("least", "vaezoo", "diffusers"))
         lines = [
             ["Task", "Result", "Kind of figure"],
             ["---"] * 3,
             [
                 f"Exact gradients through Wan 2.1, {_label(gradients)[2]}",
-                f"{least(gradients)} GiB, where plain autograd needs {_gib('plain_bytes')(gradients)}",
-                "Counted for a GPU",
+                f"{_gib('bytes')(gradients)} GiB, where plain autograd needs {_gib('plain_bytes')(gradients)}",
+                "On a simulated GPU",
             ],
             *(
                 [
                     f"Decoding {name}, {_label(found)[2]}",
                     f"{default(found)} GiB by default and {least(found)} at the smallest budget, where diffusers "
                     f"needs {theirs(found)}",
-                    "Counted for a GPU",
+                    "On a simulated GPU",
                 ]
                 for name, found in (("Wan 2.1", peak), ("Qwen-Image", qwen), ("FLUX.1", flux))
             ),
@@ -221,9 +237,12 @@ def tables(results: Result) -> dict[str, str]:
     return found
 
 
-def filled(page: str, results: Result) -> str:
+def filled(page: str) -> str:
     """`page` with each table between its marks, `<!-- NAME -->` and `<!-- end -->`."""
-    found = tables(results) | {"headlines": _headlines(results)}
+    timed, simulated = (json.loads(path.read_text()) for path in (RESULTS, SIMULATED))
+    found = tables(simulated)
+    found |= {"simulator": found["machine"], "headlines": _headlines(_in_order(timed) + _in_order(simulated))}
+    found |= tables(timed)
     return re.sub(
         r"<!-- (?!end)(\w+) -->\n.*?<!-- end -->",
         lambda m: f"<!-- {m[1]} -->\n\n{found[m[1]]}\n<!-- end -->",
@@ -249,7 +268,6 @@ def gradients_chart(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    measured = json.loads(Path(sys.argv[1] if sys.argv[1:] else RESULTS).read_text())
     for page in (PAGE, ROOT / "README.md"):
-        page.write_text(filled(page.read_text("utf-8"), measured), "utf-8")
+        page.write_text(filled(page.read_text("utf-8")), "utf-8")
     gradients_chart(PAGE.with_name("images") / "gradients.png")

@@ -147,11 +147,11 @@ def test_the_model_table_is_the_registry():
 
 def test_the_figures_are_those_of_the_benchmarks_json():
     page, results = report.PAGE.read_text("utf-8"), json.loads(report.RESULTS.read_text())
-    assert report.filled(page, results) == page
+    assert report.filled(page) == page
     rounds = [len(one["seconds"]) for row in results["rows"].values() for one in row.get("contenders", {}).values()]
     assert min(rounds) >= 3
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert report.filled(readme, results) == readme
+    assert report.filled(readme) == readme
 
 
 @pytest.mark.slow

@@ -172,3 +172,10 @@ def test_the_free_memory_has_the_allocators_cache_and_not_the_pools_of_cuda_grap
         torch.zeros(GIB, dtype=torch.uint8, device=device)
     assert devices.free_memory(device) == pytest.approx(before - GIB, abs=GIB / 8)
     del graph
+
+
+def test_a_short_stream_fits_where_only_the_clip_in_one_piece_does(leave_free):
+    vae = published(rows.WAN21)
+    z = latents_of(vae, 17, 480, 832)
+    leave_free(1.5 * GIB)  # The cache alone would take 1.9 GiB.
+    assert [piece.shape[2] for piece in vae.decode_stream(z)] == [17]

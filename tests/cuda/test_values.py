@@ -14,6 +14,7 @@ from tests.spies import Operations
 from tests.zoo import (
     close,
     every_causal,
+    every_family,
     every_model,
     gradients,
     latents,

@@ -146,7 +146,7 @@ def test_progress_rises_by_chunk_by_band_by_window_and_by_tile():
     z = latents(image, batch=1, latent=(64, 16))
     with vaezoo.backend("torch"), watched() as shares:
         video.decode(latents(video, 9))
-    assert len(shares) == 3
+    assert len(shares) == 9
     with watched():
         image.decode(z, max_memory=smallest(image, "decode", z.shape))
     with watched():

@@ -29,7 +29,10 @@ def files_in(folder):
 
 
 def cases(folder):
-    return pytest.mark.parametrize("name", files_in(folder) or ["absent"])
+    """The reference data also has LTX-2.5's diffusion decoder, which vaezoo lacks and has to refuse."""
+    refused = pytest.mark.xfail(raises=vaezoo.VaezooError, strict=True, reason="vaezoo lacks this model.")
+    names = [pytest.param(name, marks=[refused] if name.startswith("ltx-2.5") else []) for name in files_in(folder)]
+    return pytest.mark.parametrize("name", names or ["absent"])
 
 
 def config_of(name):

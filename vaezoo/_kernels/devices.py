@@ -5,7 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -54,7 +54,7 @@ def _free_memory(device: torch.device) -> int:
     if device.type == "mps":  # torch.accelerator has no memory figures for Apple GPUs.
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     free, total = torch.accelerator.get_memory_info(device)
-    statistics = _answer(lambda: dict(torch.accelerator.memory_stats(device)), {})
+    statistics: dict[str, int] = _answer(lambda: dict(torch.accelerator.memory_stats(device)), {})
     reserved = statistics.get("reserved_bytes.all.current", 0)
     allocated = statistics.get("allocated_bytes.all.current", 0)
     if device.type != "cuda":
@@ -85,7 +85,7 @@ def release_cached_memory(device: torch.device) -> None:
 @functools.lru_cache(16)
 def _idle_in_private_pools(device: torch.device, reserved: int, segments_made: int) -> int:
     """What CUDA graphs keep for their replays. Listing segments is slow, so it waits for the arguments to change."""
-    segments = _answer(torch.cuda.memory_snapshot, [])  # Only torch's own allocator lists them.
+    segments: list[Any] = _answer(torch.cuda.memory_snapshot, [])  # Only torch's own allocator lists them.
     private = (s for s in segments if s["device"] == device.index and any(s["segment_pool_id"]))
     return sum(segment["total_size"] - segment["allocated_size"] for segment in private)
 

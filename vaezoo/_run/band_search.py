@@ -22,8 +22,9 @@ NEGLIGIBLE_BAND = 1 / 512
 def first_that_fits(call: Call, routes: Sequence[Route], room: float) -> Route | None:
     """`routes` go from fast to lean."""
     for route, bound in _worthwhile(call, routes):
+        limit = room - _longer_piece(call, route)
         with contextlib.suppress(OverLimit):
-            if bound <= room and estimate.forward(call, route, room) <= room:
+            if bound <= limit and estimate.forward(call, route, limit) <= limit:
                 return route
     return None
 
@@ -32,10 +33,20 @@ def least_peak(call: Call, routes: Sequence[Route]) -> int:
     """The least room for which `first_that_fits` finds a route."""
     least = math.inf
     for route, bound in sorted(_worthwhile(call, routes), key=lambda pair: pair[1]):
+        piece = _longer_piece(call, route)
         with contextlib.suppress(OverLimit):
-            if bound < least:
-                least = min(least, estimate.forward(call, route, least))
+            if bound + piece < least:
+                least = min(least, estimate.forward(call, route, least - piece) + piece)
     return int(least)
+
+
+def _longer_piece(call: Call, route: Route) -> int:
+    """The bytes of a stream's output that the free memory has to hold beyond the usual piece. No budget counts them."""
+    request = call.request
+    if not request.streams or request.options.max_memory is not None:
+        return 0
+    usual, longer = (request.most_frames(request.chunks(span)) for span in (1, route.span))
+    return math.prod(request.output_shape(longer - usual)) * (request.options.output_dtype or request.dtype).itemsize
 
 
 def _worthwhile(call: Call, routes: Sequence[Route]) -> Iterator[tuple[Route, int]]:

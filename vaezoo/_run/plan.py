@@ -182,8 +182,8 @@ def _in_bands(call: Call, room: float, like: Route | None, reason: str) -> Route
     routes = list(dict.fromkeys(_banded_routes(call, reason, like)))
     if _surely_fits(request, routes[0], room):
         return routes[0]
-    if request.streams and request.options.max_memory is None:  # The free memory has room for short pieces only.
-        routes = [route for route in routes if route.span == 1]
+    if request.streams:  # The whole clip as one piece is a stream's last resort.
+        routes.sort(key=lambda route: route.span > 1)
     if call.layers.survey.slow_layers:
         routes += _splitting_hooked_layers(call, routes, like)
     if (route := band_search.first_that_fits(call, routes, room)) is not None:

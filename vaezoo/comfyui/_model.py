@@ -22,7 +22,8 @@ from .._kernels import devices
 from .._kernels.select import select
 from .._progress import TOTAL, progress
 from .._run.explain import explain
-from .._run.plan import HEADROOM
+from .._run.model import Call
+from .._run.plan import HEADROOM, choose
 from .._run.request import Options
 from ._weights import Weights
 
@@ -97,6 +98,9 @@ class Served(Weights):
         budget = min(int(COMFORT * self._least(direction, shape, window)), self._ceiling or 1 << 62)
         working = self._peak(direction, shape, budget, window)
         frames = min(pixels[2], 2 * self._vae.temporal_factor + 1) if len(pixels) == 5 else 1
+        if direction == "decode" and window is None:  # At its leanest, a stream gives a short clip in one piece.
+            call = self._call(direction, shape, budget, window)
+            frames = max(frames, call.request.most_frames(call.request.chunks(choose(call).span)))
         on_device = 4 * frames * math.prod(pixels[:2]) * math.prod(pixels[-2:])
         return int((working + on_device + self._copied_bytes) / HEADROOM)
 
@@ -127,14 +131,17 @@ class Served(Weights):
         except BudgetError as error:
             return error.minimum
 
-    @torch.no_grad()
     def _peak(self, direction: Direction, shape: Sequence[int], budget: int, window: Any) -> int:
-        """Between calls the network is on the meta device, so the count is told the device that it will run on."""
+        return explain(self._call(direction, shape, budget, window), backward=False).peak
+
+    @torch.no_grad()
+    def _call(self, direction: Direction, shape: Sequence[int], budget: int, window: Any) -> Call:
+        """Between calls the network is on the meta device, so the planner is told the device that it will run on."""
         call, device = self._vae._call_of_shape(direction, shape, Options(budget, window=window)), self.original.device
         request = dataclasses.replace(
             call.request, device=device, selection=select(device, call.request.dtype), streams=direction == "decode"
         )
-        return explain(call._replace(request=request), backward=False).peak
+        return call._replace(request=request)
 
     def _padded(self, shape: Sequence[int]) -> tuple[int, ...]:
         frames = [self._conventions.frames(self._vae, shape[2])] if len(shape) == 5 else []
