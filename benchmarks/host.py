@@ -1,5 +1,6 @@
 """What a decode on a GPU costs the host: planning it, its Python calls, and its time with kernels that do nothing."""
 
+import contextlib
 import functools
 import statistics
 import sys
@@ -17,7 +18,7 @@ import vaezoo
 from tests import fake_gpu
 from vaezoo._measure import timed
 
-from . import allocator, contenders, memory
+from . import allocator, contenders
 from .rows import Row
 
 _COUNTED = tuple(str(Path(package.__file__ or "").parent) for package in (vaezoo, diffusers, einops, torch.nn))
@@ -65,17 +66,17 @@ def seconds(row: Row, args: Namespace, *_: Any) -> dict[str, Any]:
 
 
 def planning(row: Row, args: Namespace, *_: Any) -> dict[str, Any]:
-    """The seconds that planning a new shape takes: by default, at its least budget, and to refuse a lower one."""
+    """The seconds that planning a new shape takes, by default and to refuse a budget, without and with gradients."""
+
+    def plan(fresh: vaezoo.Autoencoder, refuses: bool, backward: bool) -> None:
+        with contextlib.suppress(vaezoo.BudgetError):
+            fresh.explain("decode", z.shape, 0 if refuses else None, backward=backward)
+
+    kinds = {"default": (False, False), "refusal": (True, False)}
+    kinds |= {"backward": (False, True), "backward_refusal": (True, True)}
+    found = {}
     with allocator.model(row) as (vae, z):
-        least = memory.least_budget(vae, z.shape)
-        plans: dict[str, Callable[[vaezoo.Autoencoder], object]] = {
-            "default": lambda fresh: fresh.explain("decode", z.shape),
-            "least": lambda fresh: fresh.explain("decode", z.shape, least),
-            "refusal": lambda fresh: memory.least_budget(fresh, z.shape),
-        }
-        found = {}
-        for name, plan in plans.items():
-            rounds = [timed(functools.partial(plan, contenders.twin(vae)), z.device)[0] for _ in range(args.repeats)]
-            found[name] = statistics.median(rounds)
-        backward = timed(lambda: memory.least_budget(vae, z.shape, backward=True), z.device)[0]
-    return found | {"backward": backward, "ratio": max(found.values())}
+        for name, kind in kinds.items():
+            twins = (contenders.twin(vae).requires_grad_(False) for _ in range(args.repeats))
+            found[name] = statistics.median(timed(functools.partial(plan, one, *kind), z.device)[0] for one in twins)
+    return found | {"ratio": max(found.values())}

@@ -110,9 +110,9 @@ _PEAKS: Columns = {
 }
 _PLANNING: Columns = {
     "By default, s": _value("default"),
-    "At the smallest budget, s": _value("least"),
     "To refuse a budget, s": _value("refusal"),
-    "The same with gradients, s": _value("backward"),
+    "With gradients, s": _value("backward"),
+    "To refuse a budget for gradients, s": _value("backward_refusal"),
 }
 _GRADIENTS: Columns = {
     "Plain autograd, GiB": _gib("plain_bytes"),

@@ -39,11 +39,14 @@ TRAFFIC = [
     *_both("traffic", FLUX, (1024, 1024), 11, 19),
     *_both("traffic", QWEN, (1024, 1024), 8, 11),
     *_both("traffic", DC, (1024, 1024), 21, 25),
-    *_both("traffic", WAN21, (17, 480, 832), 60, 73),
+    *_both("traffic", WAN21, (17, 480, 832), 60, 55 * 4 / 3),
     *_both("traffic", WAN22, (17, 704, 1280), 60, 140),
     *_both("traffic", COG, (17, 480, 720), 70, 100),
 ]
-"""The target is the most gigabytes that the `triton` backend moves between its products."""
+"""The target is the most gigabytes that the `triton` backend moves between its products.
+
+Wan decodes in short chunks to stay below diffusers' peak, which is worth a third more traffic.
+"""
 OVERHEAD = [
     row
     for model, size in (
@@ -112,7 +115,7 @@ PLANNING = [
         (LTX2, (121, 1088, 1920)),
     )
 ]
-"""The target is the most seconds that planning a call without gradients takes."""
+"""The target is the most seconds that planning takes."""
 SIMULATED = [
     *PEAKS,
     *PLANNING,

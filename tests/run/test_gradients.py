@@ -33,6 +33,8 @@ from tests.zoo import (
 )
 from vaezoo._kernels import devices
 from vaezoo._measure import peak_memory
+from vaezoo._run import backward_estimate
+from vaezoo._run.plan import _recorded_routes
 
 pytestmark = pytest.mark.filterwarnings("error:max_memory is")
 
@@ -286,3 +288,14 @@ def test_the_swap_in_bounds_both_passes_and_can_leave_out_its_clamp(switch):
     peak, found = peak_memory(lambda: all_gradients(vae, z, lambda z: vae.decode(z, clamp=False).sample))
     same_gradients(found, expected)
     assert peak <= budget + 6 * unclamped.nbytes < plain
+
+
+@on("wan", "ltx", "ltx2", "hunyuan15", "seedvr", "taehv", "cogvideox")
+@pytest.mark.parametrize("wrap", [None, "width"])
+def test_the_chunks_that_a_count_leaves_out_are_no_heavier_than_those_it_takes(kind, wrap):
+    vae = small(kind)
+    call = vae._call_of_shape("decode", latents(vae, 12, batch=1, latent=(8, 8)).shape, vae._options(None, wrap))
+    for route in _recorded_routes(call, [1], None):
+        step, counter = backward_estimate.of_step(call, route), backward_estimate._Counter(call, route)
+        assert step.peak >= max(counter.cost(outline).peak for outline in counter.outlines())
+        assert step.least_recorded <= backward_estimate.of_recording(call, route).recorded

@@ -154,7 +154,9 @@ def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
     close(torch.cat(pieces, 2), vae.decode(z))
     assert peak - sum(piece.nbytes for piece in pieces) <= budget
     assert len(pieces) == 1
-    assert len(list(vae.decode_stream(z, max_memory=4 * budget))) > 1
+    with torch.enable_grad(), pytest.raises(vaezoo.BudgetError) as in_chunks:  # With gradients, it keeps its chunks.
+        vae.decode_stream(z, max_memory=budget)
+    assert len(list(vae.decode_stream(z, max_memory=in_chunks.value.minimum))) > 1
 
 
 @pytest.mark.parametrize("path", ["conv_in", "conv_norm_out", "conv_act"])

@@ -178,6 +178,16 @@ def test_a_refusal_at_1080p_counts_few_bands(name, streams, monkeypatch):
     assert len(bands) < 120_000
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ltx-2-vae", "hunyuan-video-1.5-vae"])
+def test_a_refusal_of_gradients_at_1080p_runs_few_chunks_backward(name, monkeypatch):
+    vae, chunks, differentiate = vaezoo.create(name, device="meta", dtype=torch.bfloat16), [], execute.differentiate
+    monkeypatch.setattr(execute, "differentiate", lambda *arguments: chunks.append(1) or differentiate(*arguments))
+    with vaezoo.backend("triton"), pytest.raises(vaezoo.BudgetError):
+        vae.explain("decode", vae.latent_shape((1, 3, 121, 1088, 1920)), 0, backward=True)
+    assert len(chunks) <= 8
+
+
 @on("wan", "dc-bn", "ltx")
 def test_autocast_keeps_the_replay_and_its_values(kind, monkeypatch):
     vae, steps, step = least(kind), [], execute._step

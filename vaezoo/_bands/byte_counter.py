@@ -16,6 +16,8 @@ class ByteCounter(Graph):
     dry: bool = True
     live: int = 0
     peak: int = 0
+    made: int = 0
+    """The bytes of all the maps together."""
     prepared: int = 0
     """The bytes of all the prepared weights together."""
 
@@ -37,6 +39,7 @@ class ByteCounter(Graph):
             self.prepared += node.operation.prepared_bytes
             node.operation, node.inputs, node.reductions = None, (), ()
         self.live += size
+        self.made += size
         self.peak = max(self.peak, self.live + int(workspace))
         weakref.finalize(node, self._free, size)
 

@@ -44,6 +44,10 @@ class LiveBytes(TorchDispatchMode):
         self.live = self.peak = 0
         self._real, self._known = real, set[int]()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # No count is compiled, and torch's guard against that takes a sixth of a count's time.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = _on_meta(func, args, kwargs or {}), func.overloadpacket.__name__
         if func.is_view or name.endswith("_"):

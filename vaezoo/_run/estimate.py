@@ -1,4 +1,4 @@
-"""The peak memory of a route. The forward pass is counted on a graph, and the backward pass on the meta device."""
+"""The peak memory of a route without gradients, counted on a graph. `backward_estimate.py` counts both passes."""
 
 import copy
 import functools
@@ -14,12 +14,10 @@ from .._bands.borders import Borders
 from .._bands.byte_counter import ByteCounter
 from .._bands.graph import LazyMap, rowwise
 from .._chunking import Chunk
-from .._kernels import counting
 from .._kernels.select import environment
 from .._kernels.tensors import autocast_dtype
 from .._ops import scope
 from .._ops.carry import Reusable
-from .._ops.ordinary import HOOKED
 from .._shapes import Shape
 from . import execute
 from .layers import layers_of
@@ -32,8 +30,6 @@ Shapes = dict[str, Shape]
 """Those of a cache's entries."""
 MARGIN, SMALL_TENSORS = 1.03, 16 << 10
 """For what a count leaves out: scales for each channel, index tables, and the odd bytes of each allocation."""
-BACKWARD_MARGIN = 1.02
-"""That count sees every tensor, and leaves out only the odd bytes."""
 
 
 class ChunkCost(NamedTuple):
@@ -49,7 +45,7 @@ def forward(call: Call, route: Route, limit: float = math.inf) -> int:
     """The most bytes that the route holds without gradients. A count of bands raises `OverLimit` past `limit`."""
     if route.bands is None:
         return _counted(call, route, "whole", lambda dry: _whole(dry, route))
-    return _with_margin(_heaviest_chunk(call, route, limit).peak)
+    return with_margin(_heaviest_chunk(call, route, limit).peak)
 
 
 def of_heaviest_chunk(call: Call, route: Route, thickest: Route) -> int:
@@ -61,7 +57,7 @@ def of_heaviest_chunk(call: Call, route: Route, thickest: Route) -> int:
     def count(dry: Call) -> ChunkCost:
         return _in_bands(dry, route, math.inf, heaviest.borders, heaviest.chunk, heaviest.cache)[1]
 
-    return _with_margin(_counted(call, route, ("like", thickest.bands), count).peak)
+    return with_margin(_counted(call, route, ("like", thickest.bands), count).peak)
 
 
 def held_cache(call: Call, route: Route) -> int:
@@ -78,12 +74,12 @@ def _heaviest_chunk(call: Call, route: Route, limit: float) -> ChunkCost:
 
 def _counted(call: Call, route: Route, kind: Hashable, count: Callable[[Call], T]) -> T:
     """`count` of the call's dry form, without gradients. The answer is kept for each `kind` of count."""
-    request = replace(_without_budget(call.request).of_samples(_samples(call.request, route)), gradients="none")
+    request = replace(for_counting(call.request, route), gradients="none")
     question = kind, request, route.span, route.bands, route.tiles, route.keeps_weights, environment(request.device)
 
     def answer() -> T:
         # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
-        counted = _stand_in(call, stock=True) if call.layers.survey.opaque else call
+        counted = stand_in(call, stock=True) if call.layers.survey.opaque else call
         with torch.no_grad(), scope.entered(scope.Scope()):
             return count(counted._replace(request=request, conditions={}))
 
@@ -96,16 +92,16 @@ def _whole(call: Call, route: Route) -> int:
 
     def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, int]:
         counter, own = ByteCounter(request.device, request.selection.backend), not chunk.first
-        blank = torch.empty(0, device="meta")  # Marks a map that is the caller's, and is not counted.
+        given = torch.empty(0, device="meta")  # Marks a map that is the caller's, and is not counted.
         old: Any = {
-            key: LazyMap(counter, shape, request.dtype, tensor=None if own else blank) for key, shape in shapes.items()
+            key: LazyMap(counter, shape, request.dtype, tensor=None if own else given) for key, shape in shapes.items()
         }
         old = (
             {key: Reusable(entry, request.returns_cache or not chunk.last) for key, entry in old.items()}
             if own
             else old
         )
-        x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype, tensor=blank)
+        x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype, tensor=given)
         has_cache = request.cache is not None or len(chunks) > 1
         y, new = call.step(rowwise(torch.clone, x, shape=x.shape), old if has_cache else None, chunk, tiles=route.tiles)
         prepared.append(counter.prepared)
@@ -113,8 +109,8 @@ def _whole(call: Call, route: Route) -> int:
         peak = max(counter.peak, counter.live + converted) + counter.resident + _padding(request, chunk)
         return {key: tuple(entry.shape) for key, entry in (new or {}).items()}, peak
 
-    peak = max(_over_chunks(request, chunks, dict(request.cache or ()), count))
-    return _with_margin(peak + max(prepared) * route.keeps_weights)
+    peak = max(over_chunks(request, chunks, dict(request.cache or ()), count))
+    return with_margin(peak + max(prepared) * route.keeps_weights)
 
 
 def _banded(call: Call, route: Route, limit: float) -> ChunkCost:
@@ -131,7 +127,7 @@ def _banded(call: Call, route: Route, limit: float) -> ChunkCost:
     for borders in kinds.values():
         cache = {key: share_of(shape, borders) for key, shape in request.cache or ()}
         count = functools.partial(_in_bands, call, route, limit, borders)
-        costs += _over_chunks(request, request.chunks(route.span), cache, count)
+        costs += over_chunks(request, request.chunks(route.span), cache, count)
     return max(costs, key=lambda cost: cost.peak)
 
 
@@ -141,88 +137,14 @@ def _in_bands(
     """The next cache, and the cost of one chunk."""
     request, padding = call.request, _padding(call.request, chunk)
     assert route.bands is not None
-    x = _blank(request.chunk_shape(chunk, request.shape[0]), request)
-    entries = {key: _blank(shape, request) for key, shape in cache.items()}
+    x = blank(request.chunk_shape(chunk, request.shape[0]), request)
+    entries = {key: blank(shape, request) for key, shape in cache.items()}
     recording = execute.Recording(call, route.bands, chunk, x, entries, not chunk.first, borders)
     following, peak = recording.count((limit - SMALL_TENSORS + 1) / MARGIN - padding)
     return following, ChunkCost(peak + padding, borders, chunk, cache)
 
 
-class Backward(NamedTuple):
-    """In bytes."""
-
-    recorded: int
-    """What autograd keeps of all chunks."""
-    peak: int
-    """Of both passes, if autograd records all chunks."""
-    step: int
-    """Of going back through one chunk, with its cache and the gradients of both caches."""
-    cache: int
-    """Of the largest one."""
-
-
-def backward(call: Call, route: Route) -> Backward:
-    """Runs each kind of chunk forward and backward on the meta device, for an input that needs its gradient."""
-    request = _without_budget(call.request).of_samples(_samples(call.request, route))
-    request = replace(request, options=request.options._replace(group=None, output_device=None), gradients="needed")
-    checkpoints = route.checkpoints_blocks, route.checkpoints_chunks
-    question = "backward", request, route.span, route.bands, checkpoints, environment(request.device)
-    return call.layers.survey.remembered(question, lambda: _backward(call._replace(request=request), route))
-
-
-def _backward(real: Call, route: Route) -> Backward:
-    device = real.request.device
-    request = replace(real.request, device=torch.device("meta"), offload=False)  # A meta tensor cannot be moved.
-    chunks, slow = request.chunks(route.span), real.layers.survey.slow_layers
-
-    def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, tuple[int, int, int]]:
-        has_cache, alone = request.cache is not None or len(chunks) > 1, chunk._replace(start=0)
-        x = _blank(request.chunk_shape(chunk, request.shape[0]), request).requires_grad_()
-        one = call._replace(request=replace(request, given_shape=tuple(x.shape)))
-        with execute.running(one, route._replace(records=False)):
-            counter = ByteCounter(request.device, request.selection.backend)
-            maps = [LazyMap(counter, shape, request.dtype) for shape in (tuple(x.shape), *shapes.values())]
-            new = one._replace(conditions={}).step(maps[0], dict(zip(shapes, maps[1:])) if has_cache else None, chunk)[
-                1
-            ]
-        following, recorded = {key: tuple(entry.shape) for key, entry in (new or {}).items()}, []
-        with counting.counted(device) as live:
-            cache = {key: _blank(shape, request) for key, shape in shapes.items()} if has_cache else None
-            before = live.live
-            grads = {
-                key: _blank(shape, request)
-                for key, shape in following.items()
-                if request.returns_cache or not chunk.last
-            }
-            seeded = live.live
-
-            def output_grad(y: Tensor) -> Tensor:
-                recorded.append(live.live - seeded)
-                return torch.empty_like(y)
-
-            execute.differentiate(one, route, alone, x, cache, grads, output_grad, [x, *weights])
-        size = sum(map(math.prod, following.values())) * request.dtype.itemsize
-        return following, (max(recorded, default=live.peak - seeded), live.peak + x.nbytes, max(before, size))
-
-    # The caller's hooks, such as those of a checkpoint, must not see the tensors that the dry run saves.
-    with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        call = _stand_in(real, stock=any(why != HOOKED for why in slow.values()))
-        weights = [tensor for tensor in call.layers.tensors if tensor.requires_grad]
-        counts = _over_chunks(request, chunks, dict(request.cache or ()), count)
-    # Autocast keeps a copy of each weight for each chunk. A hook's own graph is not freed before its chunk is done.
-    copies = sum(t.nbytes for t in call.layers.tensors) * 2 * (autocast_dtype(device) is not None)
-    recorded = peak = step = 0
-    for kept, most, _ in counts:
-        most += copies + kept * bool(slow)
-        recorded, peak, step = recorded + kept + copies, max(peak, recorded + most), max(step, most)
-    # Autograd joins the chunks' outputs, and gives each chunk's input a gradient of the whole input's size.
-    ends = (math.prod(request.output_shape(request.output_frames)) + math.prod(request.shape)) * request.dtype.itemsize
-    peak += (ends + sum(t.nbytes for t in weights)) * (len(chunks) > 1)
-    recorded, peak, step = (_with_margin(size, BACKWARD_MARGIN) for size in (recorded, peak, step))
-    return Backward(recorded, peak, step, max(size for _, _, size in counts))
-
-
-def _over_chunks(
+def over_chunks(
     request: Request, chunks: Sequence[Chunk], shapes: Shapes, count: Callable[[Chunk, Shapes], tuple[Shapes, T]]
 ) -> list[T]:
     """A count for each chunk. `count(chunk, cache)` gives the next cache and the count of one."""
@@ -243,7 +165,7 @@ def _over_chunks(
     return counts
 
 
-def _stand_in(call: Call, stock: bool) -> Call:
+def stand_in(call: Call, stock: bool) -> Call:
     """The call on the meta device, without hooks. With `stock`, on the model that its config describes."""
     request, model = call.request, call.model
     if stock:
@@ -253,11 +175,10 @@ def _stand_in(call: Call, stock: bool) -> Call:
     else:
         model = _on_meta(model, request.dtype if autocast_dtype(request.device) else None)
     conditions = {
-        name: _blank(value.shape, request).to(value.dtype)[: request.shape[0]]
-        for name, value in call.conditions.items()
+        name: blank(value.shape, request).to(value.dtype)[: request.shape[0]] for name, value in call.conditions.items()
     }
     if not conditions and request.direction == "decode":
-        conditions = model._conditions("decode", _blank(request.shape, request), {})
+        conditions = model._conditions("decode", blank(request.shape, request), {})
     roots = {name: getattr(model, name) for name in call.layers.roots if getattr(model, name, None) is not None}
     return Call(
         model, request, conditions, layers_of(roots)._replace(survey=replace(call.layers.survey, slow_layers={}))
@@ -265,7 +186,7 @@ def _stand_in(call: Call, stock: bool) -> Call:
 
 
 def _on_meta(module: Any, dtype: torch.dtype | None) -> Any:
-    def blank(tensor: Tensor) -> Tensor:
+    def twin_of(tensor: Tensor) -> Tensor:
         wanted = dtype if tensor.is_floating_point() else None
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=wanted or tensor.dtype, device="meta")
 
@@ -275,24 +196,22 @@ def _on_meta(module: Any, dtype: torch.dtype | None) -> Any:
     }
     vars(twin).update(own | {name: copy.copy(value) for name, value in vars(nn.Module()).items() if "hook" in name})
     twin._parameters = {
-        name: p if p is None else nn.Parameter(blank(p), p.requires_grad) for name, p in module._parameters.items()
+        name: p if p is None else nn.Parameter(twin_of(p), p.requires_grad) for name, p in module._parameters.items()
     }
-    twin._buffers = {name: value if value is None else blank(value) for name, value in module._buffers.items()}
+    twin._buffers = {name: value if value is None else twin_of(value) for name, value in module._buffers.items()}
     twin._modules = {
         name: child if child is None else _on_meta(child, dtype) for name, child in module._modules.items()
     }
     return twin
 
 
-def _blank(shape: Sequence[int], request: Request) -> Tensor:
+def blank(shape: Sequence[int], request: Request) -> Tensor:
     return torch.empty(shape, dtype=request.dtype, device="meta")
 
 
-def _samples(request: Request, route: Route) -> int:
-    return min(route.samples or request.shape[0], request.shape[0])
-
-
-def _without_budget(request: Request) -> Request:
+def for_counting(request: Request, route: Route) -> Request:
+    """The request of one group of samples, without what changes no count, so that equal counts are shared."""
+    request = request.of_samples(min(route.samples or request.shape[0], request.shape[0]))
     return replace(request, options=request.options._replace(max_memory=None), most_held=math.inf, streams=False)
 
 
@@ -300,5 +219,5 @@ def _padding(request: Request, chunk: Chunk) -> int:
     return 2 * math.prod(request.chunk_shape(chunk, request.shape[0])) * request.dtype.itemsize * request.pads(chunk)
 
 
-def _with_margin(size: int, margin: float = MARGIN) -> int:
+def with_margin(size: int, margin: float = MARGIN) -> int:
     return int(size * margin) + SMALL_TENSORS

@@ -9,7 +9,7 @@ from .._kernels import devices
 from .._kernels.enclosing_checkpoint import as_in_forward_pass
 from .._kernels.select import environment
 from .._kernels.tensors import is_transformed
-from . import band_search, estimate
+from . import backward_estimate, band_search, estimate
 from .model import Call
 from .ranks import borders_of
 from .request import Bands, Request, Reverse, Route
@@ -88,7 +88,7 @@ def _choose(call: Call, room: float) -> Route:
     usual = _recorded(request, "autograd keeps whole activations")
     if request.options.wrap is not None or _is_too_large(request, usual):
         usual = _indexable(call, usual)
-    if not is_bounded and (survey.opaque or _surely_fits(request, usual, room) or with_peak(call, usual).peak <= room):
+    if not is_bounded and (survey.opaque or _surely_fits(request, usual, room) or _fits(call, usual, room)):
         return usual
     route = with_gradients(call, room)
     return route if route.peak <= room else _swept_later(call, room)
@@ -282,24 +282,54 @@ def _recorded_routes(call: Call, spans: list[int], samples: int | None) -> Itera
 
 
 def with_peak(call: Call, route: Route) -> Route:
-    cost, chunks = estimate.backward(call, route), len(call.request.chunks(route.span))
-    peak = cost.step + (chunks - 1) * cost.cache * (not call.request.offload) if route.checkpoints_chunks else cost.peak
-    return route._replace(peak=peak + (call.request.shape[0] - 1) * cost.recorded * bool(route.samples))
+    request = call.request
+    if route.checkpoints_chunks:
+        step = backward_estimate.of_step(call, route)
+        caches_on_device = 0 if request.offload else len(request.chunks(route.span)) - 1
+        peak = step.peak + caches_on_device * step.cache
+    else:
+        peak = backward_estimate.of_recording(call, route).peak
+    if route.samples:
+        peak += (request.shape[0] - 1) * backward_estimate.of_recording(call, route).recorded
+    return route._replace(peak=peak)
+
+
+def _fits(call: Call, recorded: Route, room: float) -> bool:
+    return not _records_too_much(call, recorded, room) and with_peak(call, recorded).peak <= room
+
+
+def _recorded_within(call: Call, limit: float) -> Iterator[Route]:
+    """The routes on which autograd records the whole pass and that stay within `limit`, from the least work on."""
+    request = call.request
+    if request.options.group is not None:
+        return
+    spans = [max(request.timing.span, TRAINING_SPAN), request.timing.span]
+    distinct = {tuple(request.chunks(span)): span for span in spans}
+    for route in _recorded_routes(call, list(distinct.values()), None):
+        if route.checkpoints_blocks and route.span != spans[-1] and len(distinct) > 1:
+            continue  # Only a plain backward pass gains from longer chunks.
+        if _records_too_much(call, route, limit):
+            continue
+        if backward_estimate.of_recording(call, route).recorded <= request.most_held:
+            route = with_peak(call, route)
+            if route.peak <= limit:
+                yield route
+
+
+def _records_too_much(call: Call, route: Route, limit: float) -> bool:
+    """True if the count of one short chunk already rules out `route`. A sweep needs that count anyway."""
+    if route.checkpoints_chunks:
+        return False
+    shortest = _recorded_routes(call, [call.request.timing.span], None)
+    alike = next(short for short in shortest if short.checkpoints_blocks == route.checkpoints_blocks)
+    return backward_estimate.of_step(call, alike).least_recorded > limit
 
 
 def with_gradients(call: Call, room: float) -> Route:
     """The least work whose two passes fit. Failing that, the leanest, whose `peak` is then above `room`."""
-    request, routes = call.request, list[Route]()
-    if request.options.group is None:
-        spans = [max(request.timing.span, TRAINING_SPAN), request.timing.span]
-        distinct = {tuple(request.chunks(span)): span for span in spans}
-        for route in _recorded_routes(call, list(distinct.values()), None):
-            if route.checkpoints_blocks and route.span != spans[-1] and len(distinct) > 1:
-                continue  # Only a plain backward pass gains from longer chunks.
-            if estimate.backward(call, route).recorded <= request.most_held:
-                routes.append(with_peak(call, route))
-                if routes[-1].peak <= room:
-                    return routes[-1]
+    request = call.request
+    if (route := next(_recorded_within(call, room), None)) is not None:
+        return route
     back = reverse(call, room)
     first = back.advance if request.options.group is None else without_gradients(call, room)
     kept = (
@@ -313,7 +343,9 @@ def with_gradients(call: Call, room: float) -> Route:
         reverse=back,
         peak=back.peak,
     )
-    return min([swept, *routes], key=lambda route: route.peak)
+    if swept.peak <= room:
+        return swept
+    return min([swept, *_recorded_within(call, swept.peak)], key=lambda route: route.peak)
 
 
 def _swept_later(call: Call, room: float) -> Route:
@@ -345,13 +377,13 @@ def reverse(call: Call, room: float, like: Route | None = None, chunks: int | No
 
 
 def _sweep_with(call: Call, room: float, step: Route, count: int, keeps: bool) -> Reverse:
-    request, cost = call.request, estimate.backward(call, step)
+    request, cost = call.request, backward_estimate.of_step(call, step)
     # Beside the chunk that is rebuilt lies the gradient of a later cache, and of the cache that the caller was given.
     beside = cost.cache * request.returns_cache
     advance = Route("whole tensors draw the same numbers", step.span, step.samples, step.bands)
     if call.layers.survey.random_layer is None:
-        advance = without_gradients(call, cost.step - cost.cache, step)._replace(compiled=False)
-    least = max(cost.step, estimate.forward(call, advance) + 2 * cost.cache * (count > 1)) + beside
+        advance = without_gradients(call, cost.peak - cost.cache, step)._replace(compiled=False)
+    least = max(cost.peak, estimate.forward(call, advance) + 2 * cost.cache * (count > 1)) + beside
     each, useful = cost.cache * (not request.offload), max(0, count - 2)
     if room == math.inf:
         snapshots = min(useful, math.isqrt(count))
