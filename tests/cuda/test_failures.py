@@ -140,7 +140,6 @@ def test_a_kernel_that_fails_in_a_replay_gives_way(how, monkeypatch):
     ):
         close(whole_result(vae, z, how), expected, 1e-4)
     assert vae.explain("decode", z.shape).backend == "torch"
-    monkeypatch.undo()
 
 
 @pytest.mark.slow

@@ -6,21 +6,21 @@ memory is free, and on a GPU in a thread that does not see `vaezoo.backend`.
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 
 T = TypeVar("T")
-_decisions = weakref.WeakKeyDictionary[Any, list[Any]]()
-"""By torch's record of one checkpoint: what its forward pass decided, in order."""
-_unrepeated = weakref.WeakKeyDictionary[Any, Iterator[Any]]()
-"""By the pack hook of one recomputation: the decisions that it has yet to repeat."""
+_decisions = weakref.WeakKeyDictionary[Any, dict[str, list[Any]]]()
+"""By torch's record of one checkpoint, and then by topic: what its forward pass decided, in order."""
+_unrepeated = weakref.WeakKeyDictionary[Any, dict[str, list[Any]]]()
+"""The same by the pack hook of one recomputation: the decisions that it has yet to repeat."""
 
 
-def as_in_forward_pass(decide: Callable[[], T]) -> T:
-    """`decide()`. While a checkpoint recomputes, it is what `decide` gave at the same place in the forward pass."""
+def as_in_forward_pass(topic: str, decide: Callable[[], T]) -> T:
+    """`decide()`. While a checkpoint recomputes, it is the next decision on that topic of the forward pass."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
     if hooks is None:
         return decide()
@@ -28,12 +28,13 @@ def as_in_forward_pass(decide: Callable[[], T]) -> T:
     variables = _closure_of_checkpoint_hook(pack)
     if "frame" in variables:
         decision = decide()
-        _decisions.setdefault(variables["frame"], []).append(decision)
+        _decisions.setdefault(variables["frame"], {}).setdefault(topic, []).append(decision)
         return decision
     if "target_frame_ref" in variables:
-        earlier = _decisions.get(variables["target_frame_ref"](), [])
-        for decision in _unrepeated.setdefault(pack, iter(earlier)):
-            return decision
+        earlier = _decisions.get(variables["target_frame_ref"](), {}).get(topic, [])
+        unrepeated = _unrepeated.setdefault(pack, {}).setdefault(topic, list(earlier))
+        if unrepeated:
+            return unrepeated.pop(0)
     return decide()
 
 

@@ -85,7 +85,7 @@ def select(device: torch.device, dtype: torch.dtype) -> Selection:
         return Selection(TORCH if devices.why_not_channels_last(device) else FOR_COMPILERS)
     if is_transformed():
         return Selection(TORCH, "a transform of torch.func or forward-mode autograd is active")
-    return as_in_forward_pass(lambda: _for_eager_calls(device, dtype))
+    return as_in_forward_pass("backend", lambda: _for_eager_calls(device, dtype))
 
 
 def _for_eager_calls(device: torch.device, dtype: torch.dtype) -> Selection:

@@ -55,7 +55,7 @@ def _frames(piece: Tensor) -> int:
 
 
 def _second_plan(call: Call, route: Route, error: RuntimeError) -> tuple[Call, Route]:
-    """What to try after `error`. Raises `error` if no other plan could do better."""
+    """What to try after `error`. Raises `error` if it is of no kind that another attempt can avoid."""
     request = call.request
     if request.options.group is not None:  # The other ranks would go on with the first plan.
         raise error
@@ -69,7 +69,7 @@ def _second_plan(call: Call, route: Route, error: RuntimeError) -> tuple[Call, R
     _release_failed_pass(error)
     devices.release_cached_memory(request.device)
     leaner = _leaner_route(call, route)
-    if leaner is None or leaner.records:
+    if leaner.records:
         raise error
     return call, leaner
 
@@ -79,7 +79,7 @@ def _release_failed_pass(error: BaseException) -> None:
     error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
-def _leaner_route(call: Call, route: Route) -> Route | None:
+def _leaner_route(call: Call, route: Route) -> Route:
     """A route within what is free now, and below the peak of `route`, which has proved too high."""
     request = call.request
     unbounded = replace(request, options=request.options._replace(max_memory=None))

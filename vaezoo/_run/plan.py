@@ -46,7 +46,7 @@ def choose(call: Call, room: float | None = None) -> Route:
             raise UsageError(f"torch.func and forward-mode autograd cannot follow a call with {demand}. Leave it out.")
         return _recorded(request, "a compiler, a tracer or a transform follows whole tensors")
     if room is None:
-        room = as_in_forward_pass(lambda: room_of(request))
+        room = as_in_forward_pass("room", lambda: room_of(request))
     return call.layers.survey.remembered((request, room, environment(request.device)), lambda: _choose(call, room))
 
 

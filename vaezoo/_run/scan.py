@@ -36,7 +36,7 @@ def run(call: Call, x: Tensor, cache: Cache | None = None) -> Result:
         torch._dynamo.graph_break(msg=_NOT_COMPILED)  # With fullgraph=True, this is the error that the user reads.
         return torch.compiler.disable(_untraced)(call, x, cache)
     route = plan.choose(call)
-    if call.layers is None:
+    if call.layers is None:  # A tracer only records the pass.
         return next(scan(call, route, x, cache))
     return attempts.run(call, route, lambda call, route: next(scan(call, route, x, cache)))
 

@@ -1,7 +1,7 @@
 """A strictly causal autoencoder whose norms and attention see one frame at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -21,11 +21,11 @@ from .upsampler import Upsample
 class Settling(Causal):
     """An upsampler's entry has another shape after the clip's first frame than after a later one."""
 
+    decoding_span: int = field(default=1, kw_only=True)
+    """An upscaler's frames are large enough to keep a GPU busy."""
+
     def settling(self, direction: Direction) -> int:
         return 1 if direction == "decode" else 0
-
-    def span_on_accelerators(self, direction: Direction) -> int:
-        return 1  # An upscaler's frames are large enough to keep a GPU busy.
 
 
 @dataclass(frozen=True)
