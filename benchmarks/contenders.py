@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import vaezoo
+from vaezoo.diffusers._deriving import their_class
 from vaezoo.diffusers._stock import stock_twin
 
 from .rows import Row
@@ -48,7 +49,7 @@ def theirs(vae: vaezoo.Autoencoder) -> Any:
 
 
 def diffusers_has(vae: vaezoo.Autoencoder) -> bool:
-    return hasattr(diffusers, vae.arch.config_class)
+    return their_class(vae.arch.config_class) is not None
 
 
 def channels_last(model: nn.Module) -> Any:

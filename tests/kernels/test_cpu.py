@@ -25,10 +25,10 @@ from tests.zoo import (
     small,
     to_diffusers,
 )
+from vaezoo._kernels import devices
 from vaezoo._kernels.convolution import ConvSpec
 from vaezoo._kernels.cpu import matmul, onednn, upsampler, winograd
 from vaezoo._kernels.recompute import saving_only_inputs
-from vaezoo._kernels.torch import convolution
 from vaezoo._kernels.torch.convolution import DirectConv
 from vaezoo._kernels.torch.padding import zero_padded
 from vaezoo._measure import peak_memory
@@ -176,7 +176,7 @@ def test_video_takes_2d_kernels_where_3d_ones_are_broken(distrusted, monkeypatch
     vae = small("wan")
     z = latents(vae, 3)
     expected = vae.decode(z)
-    monkeypatch.setattr(convolution, "distrusts_conv3d", lambda device, dtype: distrusted)
+    monkeypatch.setattr(devices, "distrusts_conv3d", lambda device, dtype: distrusted)
     with vaezoo.backend("torch"), Operations() as seen:
         close(vae.decode(z), expected)
     assert any(args[1].ndim == 5 for name, args in seen.calls if name == "convolution") != distrusted

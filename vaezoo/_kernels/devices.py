@@ -141,11 +141,14 @@ def reset_peak(device: torch.device) -> int | None:
     return None if device.type == "mps" else _answer(reset, None)
 
 
+def avoids_conv3d(device: torch.device, dtype: torch.dtype, with_gradients: bool) -> bool:
+    """True if an accelerator's 3-D kernel is distrusted, or would unfold all frames at once for lack of cuDNN."""
+    return distrusts_conv3d(device, dtype) or (unfolds_convolutions(device) and not with_gradients)
+
+
 def stacks_frames(device: torch.device, dtype: torch.dtype, with_gradients: bool) -> bool:
     """True if a 3-D convolution may run as a 2-D one, on an input of three times the size."""
-    if device.type == "cpu" or unfolds_convolutions(device):  # torch's 3-D kernel would unfold all frames at once.
-        return not with_gradients
-    return distrusts_conv3d(device, dtype)
+    return not with_gradients if device.type == "cpu" else avoids_conv3d(device, dtype, with_gradients)
 
 
 def keep_until_used(tensor: torch.Tensor) -> None:

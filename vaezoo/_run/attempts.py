@@ -1,5 +1,6 @@
 """One more attempt at a pass that ran out of memory, or in which a replayed Triton kernel failed."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
@@ -84,7 +85,7 @@ def _leaner_route(call: Call, route: Route) -> Route:
     request = call.request
     unbounded = replace(request, options=request.options._replace(max_memory=None))
     free_room = plan.room_of(unbounded)
-    if devices.free_memory(request.device) is None:
+    if free_room == math.inf:  # The device does not tell, so only the leanest route is safe.
         free_room = 0
     room = min(free_room, int(plan.HEADROOM * estimate.forward(call, route)))
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import counting
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
-from ..devices import distrusts_conv3d, unfolds_convolutions
+from ..devices import avoids_conv3d, unfolds_convolutions
 from ..tensors import at_least_fp32, channels_second, from_frames, is_traced, join, to_channels_last, to_frames
 from .padding import zero_padded
 
@@ -60,9 +60,7 @@ class DirectConv(ConvKernel):
         return device.type == "cpu" and spec.output_shape[2] < spec.weight_shape[2]
 
     def _avoids_conv3d(self) -> bool:
-        spec = self.spec
-        saves_workspace = unfolds_convolutions(spec.device) and not spec.needs_grad
-        return spec.groups == 1 and (saves_workspace or distrusts_conv3d(spec.device, self.dtype))
+        return self.spec.groups == 1 and avoids_conv3d(self.spec.device, self.dtype, self.spec.needs_grad)
 
     @property
     def form(self) -> Hashable:
