@@ -13,7 +13,7 @@ if _TYPE_CHECKING:
     from ._loading import CheckpointInfo, create, inspect, load
     from ._overwriting import check_outputs
     from ._progress import progress
-    from ._run.explain import Plan
+    from ._run.explain import Explanation as Plan
     from ._saving import save
     from .data._dataset import LatentDataset
 
@@ -48,7 +48,7 @@ _HOMES = {
     "CheckpointInfo": "_loading",
     "LatentDataset": "data._dataset",
     "Posterior": "_latents",
-    "Plan": "_run.explain",
+    "Plan": "_run.explain:Explanation",
     "backend": "_kernels.select",
     "check_outputs": "_overwriting",
     "create": "_loading",
@@ -65,7 +65,8 @@ def __getattr__(name: str) -> object:
         return _import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'vaezoo' has no attribute {name!r}")
-    globals()[name] = getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+    module, _, name_there = _HOMES[name].partition(":")
+    globals()[name] = getattr(_import_module(f".{module}", __name__), name_there or name)
     return globals()[name]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,16 +14,17 @@ from ._kernels.compiling import CompiledSteps
 from ._kernels.tensors import is_traced
 from ._latents import Posterior, Statistics, posterior_of, unpacked
 from ._ops import Block, packing
-from ._run import explain, scan, stream, windows
-from ._run.execute import Mode
-from ._run.explain import Plan
-from ._run.model import HALVES, STEPS, Call, Network, holding_at_most
-from ._run.request import Options, parse_bytes
+from ._run import chunk_stream, explain, passes, steps, temporal_tiles
+from ._run.call import STEPS, Call
+from ._run.explain import Explanation
+from ._run.model import HALVES, Network
+from ._run.options import Extras, Options, SharedBudget, parse_bytes
+from ._run.thread_mode import ThreadMode
 from ._shapes import Shape
 
 Wrap = Literal["width", "height", "both"] | None
 WRAPS = (None, "width", "height", "both")
-Budget = int | str | None
+Budget = int | str | SharedBudget | None
 Device = torch.device | str | None
 Window = tuple[int, int] | None
 Timestep = float | Sequence[float] | Tensor | None
@@ -112,7 +113,8 @@ class Autoencoder(Network):
         """
         _shapes.check_tensor(x, "pixels")
         shape = _shapes.valid_pixels(self.arch, tuple(x.shape), self.pixel_channels, pad)
-        moments = self._pass("encode", x, shape, self._options(max_memory, wrap, group, output_device, window))
+        options = self._options(max_memory, wrap, group, output_device, window)
+        moments = self._pass("encode", x, shape, options, extras=Extras())
         return posterior_of(moments, self.arch.variational)
 
     def decode(
@@ -138,8 +140,8 @@ class Autoencoder(Network):
             clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        how: dict[str, Any] = {"clamp": clamp, "size": size, "timestep": timestep, "generator": generator}
-        return self._pass("decode", z, self._latents(z), options, **how)
+        extras = Extras(clamp, timestep, generator)
+        return self._pass("decode", z, self._latents(z), options, extras=extras, size=size)
 
     def forward(
         self,
@@ -165,15 +167,14 @@ class Autoencoder(Network):
             generator: For that sample.
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
         """
-        options: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
-        decoding: dict[str, Any] = options | {"clamp": clamp, "output_device": output_device}
-        decoding |= {"timestep": timestep, "generator": generator}
+        decoding: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
+        decoding |= {"clamp": clamp, "output_device": output_device, "timestep": timestep, "generator": generator}
         if x is None and latents is not None:
             return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
         if x is None or latents is not None:
             raise UsageError("Pass either pixels or latents=, and not both.")
-        with self._sharing_budget(x, self._options(max_memory, wrap, group, None, window)):
-            posterior = self.encode(x, pad=pad, **options)
+        shared = self._shared_with_decoder(x, self._options(max_memory, wrap, group, None, window))
+        posterior = self.encode(x, pad=pad, max_memory=shared or max_memory, wrap=wrap, group=group, window=window)
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
         return self.decode(z, size=x.shape[2:], **decoding), posterior
 
@@ -200,7 +201,7 @@ class Autoencoder(Network):
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
         options = self._options(max_memory, wrap, group, output_device, window)
-        moments, cache = stream.step(self, "encode", x, cache, options, last)
+        moments, cache = steps.step(steps.Steps(self, "encode", options), x, cache, last)
         return posterior_of(moments, self.arch.variational), cache
 
     def decode_step(
@@ -229,7 +230,7 @@ class Autoencoder(Network):
         """
         self._checked_chunk(z)
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        return stream.step(self, "decode", z, cache, options, last, clamp=clamp, timestep=timestep, generator=generator)
+        return steps.step(steps.Steps(self, "decode", options, Extras(clamp, timestep, generator)), z, cache, last)
 
     def decode_stream(
         self,
@@ -251,15 +252,14 @@ class Autoencoder(Network):
         `z` may also be an iterable of latents, such as a generator: the chunks of one clip, cut as for `decode_step`.
         """
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        how: dict[str, Any] = {"clamp": clamp, "timestep": timestep, "generator": generator}
+        extras = Extras(clamp, timestep, generator)
         if isinstance(z, Iterable) and not hasattr(z, "shape") and not isinstance(z, Posterior):
             chunks = map(self._checked_chunk, z)
-            return Mode.current(self.device).kept_for(stream.over_chunks(self, chunks, size, options, **how))
-        call, clip = self._clip_call("decode", z, self._latents(z), options, size=size, streams=True, **how)  # type: ignore[arg-type]
-        if window is None:
-            pieces = scan.stream(call, clip)
-        else:
-            pieces = windows.stream(call, self._windows("decode", window), clip)
+            pieces = chunk_stream.decode_chunks(steps.Steps(self, "decode", options, extras), chunks, size)
+            return ThreadMode.current(self.device).kept_for(pieces)
+        z = cast(Tensor, z)
+        call, clip = self._clip_call("decode", z, self._latents(z), options, extras=extras, size=size, streams=True)
+        pieces = passes.stream(call, clip) if window is None else temporal_tiles.stream(call, clip)
         return pieces if clip is z else (y.squeeze(2) for y in pieces)
 
     def normalize(self, z: Tensor, *, conditioning: bool = False) -> Tensor:
@@ -342,7 +342,7 @@ class Autoencoder(Network):
         group: Any = None,
         window: Window = None,
         backward: bool = False,
-    ) -> Plan:
+    ) -> Explanation:
         """How that call would run here, in this grad mode and with this backend, and why. It runs nothing.
 
         With `backward`, it is the plan of both passes, as for `estimate_memory`.
@@ -389,24 +389,39 @@ class Autoencoder(Network):
     def _options(self, max_memory: Budget, *others: Any) -> Options:
         return checked_options(self._max_memory if max_memory is None else max_memory, *others)
 
-    def _pass(self, direction: Direction, x: Tensor, shape: Shape, options: Options, **how: Any) -> Tensor:
+    def _pass(
+        self,
+        direction: Direction,
+        x: Tensor,
+        shape: Shape,
+        options: Options,
+        *,
+        extras: Extras,
+        size: Sequence[int] | None = None,
+    ) -> Tensor:
         """The raw output for `x`, which has or is to be padded to `shape`."""
-        call, clip = self._clip_call(direction, x, shape, options, **how)
-        if options.window is None:
-            y = scan.run(call, clip)[0]
-        else:
-            y = windows.run(call, self._windows(direction, options.window), clip)
+        call, clip = self._clip_call(direction, x, shape, options, extras=extras, size=size, streams=False)
+        y = passes.run(call, clip)[0] if options.window is None else temporal_tiles.run(call, clip)
+        assert y is not None
         return y if clip is x else y.squeeze(2)
 
     def _clip_call(
-        self, direction: Direction, x: Tensor, shape: Shape, options: Options, size: Any = None, **how: Any
+        self,
+        direction: Direction,
+        x: Tensor,
+        shape: Shape,
+        options: Options,
+        *,
+        extras: Extras,
+        size: Sequence[int] | None,
+        streams: bool,
     ) -> tuple[Call, Tensor]:
         """The call and its input. To a video model, an image is a clip of one frame."""
         if size is not None:
             size = _shapes.checked_size(size, _shapes.output_shape(self.arch, self._timing(), direction, shape, 0))
         if self.arch.has_frame_axis and x.ndim == 4:
             x, shape = x.unsqueeze(2), (*shape[:2], 1, *shape[2:])
-        return self._call(direction, shape, options, x, size=size or (), **how), x
+        return self._call(direction, shape, options, x, extras=extras, size=tuple(size or ()), streams=streams), x
 
     def _call_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Call:
         if direction not in HALVES:
@@ -415,20 +430,17 @@ class Autoencoder(Network):
         shape = (*shape[:2], 1, *shape[2:]) if self.arch.has_frame_axis and len(shape) == 4 else tuple(shape)
         return self._call(direction, shape, options)
 
-    def _windows(self, direction: Direction, window: Any) -> windows.Windows:
-        if self.arch.usual_window is None:
-            raise UsageError("window= is for HunyuanVideo 1. This model gives the whole clip's result in flat memory.")
-        return windows.Windows.of(direction, window, self._timing().factor)
-
-    def _sharing_budget(self, x: Tensor, options: Options) -> contextlib.AbstractContextManager[None]:
-        """For encoding `x` and then decoding it: what the encoder keeps must leave the decoder room."""
-        if options.max_memory is None or not torch.is_grad_enabled() or is_traced() or not isinstance(x, Tensor):
-            return contextlib.nullcontext()
-        call, needed = self._call_of_shape("decode", self.latent_shape(x.shape, pad=True), options), options.max_memory
+    def _shared_with_decoder(self, x: Tensor, options: Options) -> SharedBudget | None:
+        """The budget for encoding `x`, if a decoding follows: what the encoder keeps must leave the decoder room."""
+        budget = options.max_memory
+        if budget is None or not torch.is_grad_enabled() or is_traced() or not isinstance(x, Tensor):
+            return None
+        call = self._call_of_shape("decode", self.latent_shape(x.shape, pad=True), options)
+        decoder_peak = budget
         if x.requires_grad or any(weight.requires_grad for weight in self.parameters()):
             with contextlib.suppress(BudgetError):
-                needed = explain.explain(call, backward=True).peak
-        return holding_at_most(options.max_memory - needed)
+                decoder_peak = explain.explain(call, backward=True).peak
+        return SharedBudget(budget, saved_activation_limit=budget - decoder_peak)
 
     def _checked_chunk(self, z: Tensor) -> Tensor:
         _shapes.check_axes(self.arch, self._frame_of(z, "latents"), self.latent_channels, "latents")
@@ -483,7 +495,8 @@ def checked_options(
         raise UsageError(f"wrap must be one of {WRAPS}, not {wrap!r}.")
     if output_dtype not in (None, torch.uint8) and not getattr(output_dtype, "is_floating_point", False):
         raise UsageError(f"output_dtype must be torch.uint8 or a floating-point dtype, not {output_dtype!r}.")
-    budget = None if max_memory is None else parse_bytes(max_memory)
-    return Options(
-        budget, wrap, group, output_device, tuple(window) if isinstance(window, list) else window, output_dtype
-    )
+    window = tuple(window) if isinstance(window, list) else window
+    options = Options(wrap=wrap, group=group, output_device=output_device, window=window, output_dtype=output_dtype)
+    if isinstance(max_memory, SharedBudget):
+        return options._replace(**max_memory._asdict())
+    return options if max_memory is None else options._replace(max_memory=parse_bytes(max_memory))

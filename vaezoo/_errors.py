@@ -35,7 +35,7 @@ class BudgetError(VaezooError, ValueError):
 
 
 class PrecisionError(VaezooError, FloatingPointError):
-    """Activations overflowed float16."""
+    """Activations overflowed float16, or pixels that were to become bytes are not finite."""
 
 
 class RerunError(UsageError, RuntimeError):
@@ -64,6 +64,13 @@ class MediaError(VaezooError, ValueError):
 
 class MissingExtraError(VaezooError, ImportError):
     """An optional dependency is not installed."""
+
+
+def cannot_rerun(cause: str) -> RerunError:
+    return RerunError(
+        f"The backward pass of this call runs the model again, but {cause}. To have autograd record the call instead, "
+        "use decode or encode without checkpointing, and with no max_memory or a larger one."
+    )
 
 
 def missing_extra(package: str, extra: str) -> MissingExtraError:

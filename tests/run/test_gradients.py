@@ -34,7 +34,7 @@ from tests.zoo import (
 from vaezoo._kernels import devices
 from vaezoo._measure import peak_memory
 from vaezoo._run import backward_estimate
-from vaezoo._run.plan import _recorded_routes
+from vaezoo._run.backward_plans import _recorded
 
 pytestmark = pytest.mark.filterwarnings("error:max_memory is")
 
@@ -295,7 +295,7 @@ def test_the_swap_in_bounds_both_passes_and_can_leave_out_its_clamp(switch):
 def test_the_chunks_that_a_count_leaves_out_are_no_heavier_than_those_it_takes(kind, wrap):
     vae = small(kind)
     call = vae._call_of_shape("decode", latents(vae, 12, batch=1, latent=(8, 8)).shape, vae._options(None, wrap))
-    for route in _recorded_routes(call, [1], None):
+    for route in (_recorded(call, 1, "none"), _recorded(call, 1, "blocks")):
         step, counter = backward_estimate.of_step(call, route), backward_estimate._Counter(call, route)
         assert step.peak >= max(counter.cost(outline).peak for outline in counter.outlines())
         assert step.least_recorded <= backward_estimate.of_recording(call, route).recorded

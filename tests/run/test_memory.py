@@ -35,7 +35,8 @@ from vaezoo import _ops
 from vaezoo._kernels import devices
 from vaezoo._kernels.torch import attention
 from vaezoo._measure import peak_memory
-from vaezoo._run import plan, request
+from vaezoo._run import limits
+from vaezoo._run.options import parse_bytes
 
 FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
 
@@ -291,7 +292,7 @@ def test_a_pass_that_would_not_fit_in_free_memory_goes_lean_by_itself(kind, monk
     z = latents(vae, latent=(24, 24))
     plain = vae.decode(z)
     free = (smallest(vae, "decode", z.shape) + vae.estimate_memory("decode", z.shape)) // 2
-    assert working_memory(vae, "decode", z) > free * plan.HEADROOM
+    assert working_memory(vae, "decode", z) > free * limits.HEADROOM
     monkeypatch.setattr(devices, "free_memory", lambda device: free)
     assert working_memory(vae, "decode", z) <= free
     close(vae.decode(z), plain)
@@ -318,7 +319,7 @@ def test_the_output_goes_to_the_device_asked_for(kind):
     ],
 )
 def test_budgets_are_bytes_or_text(text, size):
-    assert request.parse_bytes(text) == size
+    assert parse_bytes(text) == size
 
 
 @pytest.mark.parametrize("options", [{"max_memory": "lots"}, {"max_memory": -1}, {"max_memory": True}, {"wrap": "x"}])

@@ -15,7 +15,7 @@ from tests.zoo import close, every_model, latents, least, on, pixels
 from vaezoo._bands import schedule
 from vaezoo._kernels import devices
 from vaezoo._measure import peak_memory
-from vaezoo._run import execute, layers, plan
+from vaezoo._run import backward, execute, plan, snapshot, survey
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -137,15 +137,15 @@ def test_nothing_keeps_a_model_or_a_tensor_alive(backend):
 
 
 def test_what_is_kept_is_bounded(monkeypatch):
-    monkeypatch.setattr(layers, "MOST_ANSWERS", 8)
+    monkeypatch.setattr(survey, "MOST_ANSWERS", 8)
     vae = least("kl")
     for n in range(1, 12):
         vae.explain("decode", (1, 4, 2, n))
-    assert [len(survey._answers) <= 8 for survey in layers._surveys[vae.decoder].values()] == [True]
+    assert len(snapshot.snapshot_of(vae._roots("decode")).survey._answers) == 8
     for _ in range(8):
         vae.decoder.conv_in.register_forward_hook(lambda *_: None)
         vae.decode(latents(vae))
-    assert len(layers._surveys[vae.decoder]) <= layers.MOST_STATES
+    assert len(snapshot._surveys[vae.decoder]) == snapshot.MOST_STATES
 
 
 def test_a_few_bytes_less_of_free_memory_cause_no_new_plan(monkeypatch):
@@ -181,8 +181,8 @@ def test_a_refusal_at_1080p_counts_few_bands(name, streams, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ltx-2-vae", "hunyuan-video-1.5-vae"])
 def test_a_refusal_of_gradients_at_1080p_runs_few_chunks_backward(name, monkeypatch):
-    vae, chunks, differentiate = vaezoo.create(name, device="meta", dtype=torch.bfloat16), [], execute.differentiate
-    monkeypatch.setattr(execute, "differentiate", lambda *arguments: chunks.append(1) or differentiate(*arguments))
+    vae, chunks, differentiate = vaezoo.create(name, device="meta", dtype=torch.bfloat16), [], backward.differentiate
+    monkeypatch.setattr(backward, "differentiate", lambda *a, **k: chunks.append(1) or differentiate(*a, **k))
     with vaezoo.backend("triton"), pytest.raises(vaezoo.BudgetError):
         vae.explain("decode", vae.latent_shape((1, 3, 121, 1088, 1920)), 0, backward=True)
     assert len(chunks) <= 8

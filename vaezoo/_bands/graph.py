@@ -34,8 +34,8 @@ class Graph:
     splits_hooked_layers: bool = False
     """True if a layer that must be called is called on each band, because the budget has no room for its whole input.
     """
-    splits_hooked_batch: bool = False
-    """True if the graph is of one sample of a batch, so that no hooked layer gets its whole input."""
+    cuts_hooked_layers_input: bool = False
+    """True if the batch or the clip is cut otherwise than in a plain call, so that no hooked layer gets its input."""
     resident: int = 0
     """The bytes of weights that were computed while recording, and that stay until the pass ends."""
     nodes: list[LazyMap | Reduction] = field(default_factory=list)

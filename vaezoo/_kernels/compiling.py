@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .torch_private import pytree, recompiling_up_to
 
 RECOMPILE_LIMIT = 64
 """A model meets several kinds of chunk, each with and without gradients, which soon makes Dynamo's usual 8 graphs."""
@@ -33,7 +34,7 @@ class CompiledSteps:
         if not self._uses_cuda_graphs:
             return compiled
         # The next replay of a CUDA graph writes over its results, which are the next chunk's cache and the caller's.
-        return lambda *inputs, **keywords: tree_map_only(Tensor, torch.clone, compiled(*inputs, **keywords))
+        return lambda *inputs, **keywords: pytree.tree_map_only(Tensor, torch.clone, compiled(*inputs, **keywords))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledSteps, self._recipe
@@ -48,9 +49,7 @@ def compiled_apart(fn: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
     compiled = torch.compile(copy, *args, **kwargs)
 
     def with_settings(*inputs: Any, **keywords: Any) -> Any:
-        """Before torch 2.13, Dynamo stops compiling past its own limit, and ignores hooks that come later."""
-        limit = max(RECOMPILE_LIMIT, torch._dynamo.config.recompile_limit)
-        with torch._dynamo.config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+        with recompiling_up_to(RECOMPILE_LIMIT):
             return compiled(*inputs, **keywords)
 
     return with_settings

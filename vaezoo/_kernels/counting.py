@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from .._lru import LRU
 from .devices import unfolds_convolutions
+from .torch_private import TorchDispatchMode, convolution_takes_onednn, unwatched
 
 _device = contextvars.ContextVar[torch.device | None]("vaezoo.counted_device", default=None)
-_results, _MOST_RESULTS = dict[Any, tuple[bool, list[Any]]](), 20_000
+_results = LRU[tuple[bool, list[Any]]](20_000)
 """By operator and arguments: whether it gives a tuple, and each result's layout, or () for its first argument."""
 _THREAD_SCRATCH = 96 << 10
 """An allowance in bytes for each of a CPU's threads."""
@@ -30,7 +31,7 @@ def counted(real: torch.device) -> Iterator["LiveBytes"]:
     """Whoever watches the caller's operators does not see these."""
     token = _device.set(real)
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), LiveBytes(real) as counter:
+        with unwatched(), LiveBytes(real) as counter:
             yield counter
     finally:
         _device.reset(token)
@@ -84,14 +85,10 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     several = isinstance(result, tuple)
     if func._schema.is_mutable:
         if result is args[0] and torch.Tag.inplace_view not in func.tags:
-            _results[key] = False, [()]
+            _results.put(key, (False, [()]))
     elif all(t is None or _is_new(t, first) for t in (result if several else [result])):
-        _results[key] = (
-            several,
-            [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])],
-        )
-    if len(_results) > _MOST_RESULTS:
-        _results.clear()
+        layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in (result if several else [result])]
+        _results.put(key, (several, layouts))
     return result
 
 
@@ -117,8 +114,8 @@ def _convolution_workspace(
         return x.nbytes + y.nbytes + weight.nbytes + pixels * math.prod(weight.shape[1:]) * x.itemsize
     if real.type != "cpu":  # An allowance, as cuDNN chooses its algorithm itself.
         return max(x.nbytes, y.nbytes * backward) + weight.nbytes
-    stand_ins = (torch.empty((), dtype=t.dtype, device="cpu").expand(t.shape) for t in (x, weight))
-    if "Mkldnn" not in torch._C._select_conv_backend(*stand_ins, None, *rest[1:7]).name:
+    blank_x, blank_weight = (torch.empty((), dtype=t.dtype, device="cpu").expand(t.shape) for t in (x, weight))
+    if not convolution_takes_onednn(blank_x, blank_weight, rest[1:7]):
         # torch unfolds the side with the fewer pixels for a matrix product.
         pixels = min(t.numel() // t.shape[1] for t in (x, y)) if rest[4] else y.numel() // y.shape[1]
         return x.nbytes + y.nbytes + weight.nbytes + pixels * math.prod(weight.shape[1:]) * x.itemsize

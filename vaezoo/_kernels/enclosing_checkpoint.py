@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 
+from .torch_private import innermost_pack_hook
+
 T = TypeVar("T")
 _decisions = weakref.WeakKeyDictionary[Any, dict[str, list[Any]]]()
 """By torch's record of one checkpoint, and then by topic: what its forward pass decided, in order."""
@@ -21,10 +23,10 @@ _unrepeated = weakref.WeakKeyDictionary[Any, dict[str, list[Any]]]()
 
 def as_in_forward_pass(topic: str, decide: Callable[[], T]) -> T:
     """`decide()`. While a checkpoint recomputes, it is the next decision on that topic of the forward pass."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) if torch.is_grad_enabled() else None
-    if hooks is None:
+    hook = innermost_pack_hook() if torch.is_grad_enabled() else None
+    if hook is None:
         return decide()
-    pack = inspect.unwrap(hooks[0])
+    pack = inspect.unwrap(hook)
     variables = _closure_of_checkpoint_hook(pack)
     if "frame" in variables:
         decision = decide()

@@ -51,3 +51,7 @@ class Backend:
     unfold: Kernel
     attention: Kernel
     """Its workspace is in bytes, and is given the shapes of the queries and the keys."""
+
+    @property
+    def prefers_bands(self) -> bool:
+        return self.band_bytes is not None

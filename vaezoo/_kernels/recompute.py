@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .tensors import without_autocast
+from .torch_private import version_of
 
 Formula = Callable[..., Tensor]
 
@@ -22,7 +23,7 @@ def saving_no_input(weight: Tensor, prepared: Tensor, prepare: Callable[[], Tens
 
     The input's gradient needs only the input's shape, and the weight, which `prepare` lays out again.
     """
-    storage, version = weakref.ref(prepared.untyped_storage()), 0 if weight.is_inference() else weight._version
+    storage, version = weakref.ref(prepared.untyped_storage()), version_of(weight)
 
     def pack(saved: Tensor) -> tuple[Any, ...]:
         is_weight = saved.untyped_storage() is storage()
@@ -32,7 +33,7 @@ def saving_no_input(weight: Tensor, prepared: Tensor, prepare: Callable[[], Tens
         is_weight, shape, strides, offset, dtype, device = packed
         if not is_weight:
             return torch.empty((), dtype=dtype, device=device).expand(shape)
-        if not weight.is_inference() and weight._version != version:
+        if version_of(weight) != version:
             raise RuntimeError("A weight that the backward pass needs was changed in place after the forward pass.")
         return prepare().as_strided(shape, strides, offset)
 

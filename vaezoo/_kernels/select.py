@@ -17,8 +17,9 @@ from . import devices
 from .cpu import CPU, CPU_FOR_COMPILERS, processor
 from .enclosing_checkpoint import as_in_forward_pass
 from .interface import Backend, KernelError
-from .tensors import autocast_dtype, is_transformed
+from .tensors import autocast_dtype
 from .torch import FOR_COMPILERS, TORCH
+from .torch_private import is_exporting, is_transformed
 
 NAMES = ("torch", "cpu", "triton")
 _named = contextvars.ContextVar[str | None]("vaezoo.backend", default=None)
@@ -77,7 +78,7 @@ def _checked(name: str | None, what: str, optional: bool = False) -> str | None:
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Selection:
-    if _is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
+    if is_exporting() or (not torch.compiler.is_compiling() and torch.jit.is_tracing()):
         return Selection(TORCH)
     if torch.compiler.is_compiling():
         if device.type == "cpu":
@@ -158,11 +159,3 @@ def _triton_package() -> ModuleType | str | None:
         failure = f"the installed Triton does not load our kernels ({type(error).__name__}: {error})"
         warnings.warn(f"vaezoo uses the slower torch backend, because {failure}.", RuntimeWarning, stacklevel=2)
         return failure
-
-
-_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
-
-
-def _is_exporting() -> bool:
-    """In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it compiles. The flag behind it is right."""
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from .replay import as_one_call
+from .torch_private import is_transformed
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -103,11 +103,6 @@ def to_bytes(pixels: Tensor) -> Tensor:
 def is_traced() -> bool:
     """True while a compiler or an exporter records the operations instead of only running them."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def is_transformed() -> bool:
-    """True under a `torch.func` transform or forward-mode autograd, which follow only torch's plain operations."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_eager(x: Tensor) -> bool:

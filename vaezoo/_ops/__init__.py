@@ -10,7 +10,7 @@ from .linear import linear, linear_joined
 from .maps import FeatureMap, cast, concat, constant, mapped, no_frames, section, with_history
 from .norms import FrameNorm, PixelNorm, RMSNorm, norm
 from .ordinary import is_ordinary
-from .sequences import Layers, repeats_pixels, run_layer
+from .sequences import LayerSequence, repeats_pixels, run_layer
 from .weights import cast_for
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "Chain",
     "FeatureMap",
     "FrameNorm",
-    "Layers",
+    "LayerSequence",
     "PixelNorm",
     "RMSNorm",
     "activate",

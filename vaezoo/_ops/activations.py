@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from .._kernels import torch_private
 from .calling import call
 from .maps import FeatureMap, apply, backend_of, mapped, section
 from .ordinary import is_ordinary
@@ -61,4 +62,4 @@ def dropout(layer: nn.Module, x: FeatureMap) -> FeatureMap:
 
 
 def is_dropping(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.modules.dropout._DropoutNd) and layer.training and layer.p > 0
+    return isinstance(layer, torch_private.Dropout) and layer.training and layer.p > 0

@@ -3,15 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .._cache import Cache
 from .._kernels import select
-from .._kernels.tensors import is_traced, is_transformed
+from .._kernels.tensors import is_traced
+from .._kernels.torch_private import is_transformed
 from . import scope
 from .calling import invoke
 from .maps import FeatureMap, computed, entering, graph_of, like
@@ -26,6 +27,8 @@ class Block(nn.Module):
     """Run one with `run`, so that hooks and patches see tensors."""
 
     checkpointing = False
+    own_weights: ClassVar[tuple[str, ...]] = ()
+    """The names of the parameters that belong to the block itself, and not to one of its layers."""
 
     def recomputed(self, fn: Callable[..., Any], *inputs: Any, **keywords: Any) -> Any:
         """`fn(*inputs, **keywords)`, checkpointed if that is switched on."""
@@ -102,19 +105,34 @@ def recompute(fn: Callable[..., Any], *inputs: Any, offload: bool = False, **key
     if not is_traced() and is_transformed():  # torch's checkpoint does not work there.
         return fn(*inputs, **keywords)
     cache: Cache | None = keywords.get("cache")
-    streams, keys, count, traced = cache is not None, list(cache or ()), len(inputs), is_traced()
+    streams, keys, count = cache is not None, list(cache or ()), len(inputs)
     others = {name: value for name, value in keywords.items() if not (streams and name == "cache")}
-    # The backward pass may run outside `vaezoo.backend`, or after a kernel has failed. It must save the same tensors.
-    device, checkpoints = inputs[0].device, scope.current().checkpoints
-    selection: Any = None if traced else select.select(device, inputs[0].dtype)
 
     def flat(*args: Any) -> Any:
-        with (
-            contextlib.nullcontext() if traced else select.pinned(device, selection),
-            contextlib.nullcontext() if traced else scope.entered(scope.Scope(checkpoints)),
-        ):
-            return fn(*args[:count], **others, **({"cache": dict(zip(keys, args[count:]))} if streams else {}))
+        return fn(*args[:count], **others, **({"cache": dict(zip(keys, args[count:]))} if streams else {}))
 
-    pinned = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
-    with torch.autograd.graph.save_on_cpu(pinned) if offload and not traced else contextlib.nullcontext():
+    if is_traced():
         return checkpoint(flat, *inputs, *(cache or {}).values(), use_reentrant=False)
+    with contextlib.ExitStack() as stack:
+        if offload:
+            pinned = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
+            stack.enter_context(torch.autograd.graph.save_on_cpu(pinned))
+        witness = scope.current().witness
+        if witness is not None and witness.paths:  # The witness checks a module's result, so the rerun must reach it.
+            stack.enter_context(set_checkpoint_early_stop(False))
+        repeatable = _with_current_settings(flat, inputs[0].device, inputs[0].dtype)
+        return checkpoint(repeatable, *inputs, *(cache or {}).values(), use_reentrant=False)
+
+
+def _with_current_settings(fn: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
+    """A rerun may come outside `vaezoo.backend`, or after a kernel has failed. It must still save the same tensors."""
+    selection = select.select(device, dtype)
+    settings = scope.current()._replace(prepared=None)
+
+    def repeatable(*args: Any) -> Any:
+        nonlocal settings
+        with select.pinned(device, selection), scope.entered(settings):
+            settings = settings._replace(is_rerun=True)
+            return fn(*args)
+
+    return repeatable

@@ -5,48 +5,51 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._bands.graph import LazyMap, all_at_once, rowwise
 from .._kernels.tensors import is_traced
 from . import scope
 from .maps import FeatureMap, computed, graph_of, like
-from .ordinary import HOOKED, SUBCLASSED_WEIGHTS, LayerError, why_called
+from .ordinary import COMPUTED_WEIGHTS, HOOKED, SUBCLASSED_WEIGHTS, LayerError, fallback_reason
 
 Invoke = Callable[[Tensor], Tensor]
+_WRONG_ON_A_PART: dict[str | None, str] = {
+    HOOKED: "has a hook that changes its values",
+    COMPUTED_WEIGHTS: "computes other weights in each call",
+}
 
 
 def invoke(module: nn.Module, *inputs: Any, **keywords: Any) -> Any:
-    if (trainables := scope.current().trainables) is None or torch.is_grad_enabled():
+    """`module(*inputs, **keywords)`. Every call of a module that may be other people's code goes through here."""
+    settings = scope.current()
+    witness = settings.witness
+    if witness is None or module not in witness.paths:
         return module(*inputs, **keywords)
-    with torch.enable_grad():
-        result = module(*inputs, **keywords)
-    waiting: list[Any] = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                trainables[id(node.variable)] = node.variable
-    return tree_map_only(Tensor, Tensor.detach, result)
+    if settings.is_rerun:
+        return witness.rerun(module, inputs, keywords)
+    return witness.first_run(module, inputs, keywords)
 
 
 def may_split(layer: nn.Module, x: FeatureMap) -> bool:
     """True if `layer`, which treats all rows alike, is to be called on each band of `x` by itself."""
     graph = graph_of(x)
-    return graph is not None and graph.splits_hooked_layers and why_called(layer) in (HOOKED, SUBCLASSED_WEIGHTS)
+    if graph is None or not graph.splits_hooked_layers:
+        return False
+    return fallback_reason(layer) in (HOOKED, COMPUTED_WEIGHTS, SUBCLASSED_WEIGHTS)
 
 
 def invoke_on_band(layer: nn.Module, band: Tensor) -> Tensor:
-    """A hook that changes values may need all rows and samples to do so, so on a part of them it may only watch."""
-    expected = type(layer).forward(layer, band.clone()) if why_called(layer) == HOOKED else None
+    """Calls `layer` on a part of its input, and raises if the whole input might have given another result.
+
+    A hook that changes values may need all rows, frames and samples to do so. A computed weight may differ each time.
+    """
+    problem = _WRONG_ON_A_PART.get(fallback_reason(layer))
+    if problem is None:
+        return invoke(layer, band)
+    expected = type(layer).forward(layer, band.clone())
     result = invoke(layer, band)
-    if expected is not None and not _are_identical(result, expected):
-        raise LayerError(
-            layer,
-            "has a hook that changes its values, and max_memory has no room for its whole input. Raise max_memory.",
-        )
+    if not _are_identical(result, expected):
+        raise LayerError(layer, f"{problem}, and max_memory has no room for its whole input. Raise max_memory.")
     return result
 
 
@@ -73,8 +76,8 @@ def call(
         local: The stock layer treats every row by itself.
     """
     source, expected, dtype = computed(x), tuple(shape or x.shape), dtype or x.dtype
-    is_one_of_batch = isinstance(source, LazyMap) and source.graph.splits_hooked_batch
-    invoking = invoke_on_band if is_one_of_batch else invoke
+    sees_a_part = isinstance(source, LazyMap) and source.graph.cuts_hooked_layers_input
+    invoking = invoke_on_band if sees_a_part else invoke
 
     def whole(rows: Tensor) -> Tensor:
         # Other people's code may use `view`, and torch's channels-last group norm loses precision far from zero.
@@ -93,5 +96,5 @@ def call(
         split = lambda band: around(lambda given: invoke_on_band(layer, given), band).to(dtype).clone()  # noqa: E731
         return like(x, rowwise(split, source, shape=expected, dtype=dtype, copies=4 * max(1, 4 // dtype.itemsize)))
     # Checking that a hook only watches takes the layer's own result too, and two masks.
-    copies = 2 + 2 / dtype.itemsize if is_one_of_batch else 1
+    copies = 2 + 2 / dtype.itemsize if sees_a_part else 1
     return like(x, all_at_once(as_expected, source, expected, dtype, copies))

@@ -14,7 +14,7 @@ from .._kernels.torch.padding import History
 from .blocks import Block, run
 from .conv import conv, stands_in_for
 from .maps import FeatureMap, computed, concat, graph_of, like, mapped, no_frames, section, with_history
-from .ordinary import LayerError, base_of, is_ordinary
+from .ordinary import LayerError, base_of, declared_weight, is_ordinary
 from .pending import Pending
 from .weights import compute_dtype
 
@@ -169,7 +169,7 @@ class Carry:
 
 def history_frames(layer: nn.Module) -> int:
     """How many earlier frames a causal layer reads. A layer that does not tell is taken to read the usual two."""
-    weight = getattr(base_of(layer), "weight", None)
+    weight = declared_weight(base_of(layer))
     if isinstance(weight, Tensor):
         return weight.shape[2] - 1 if weight.ndim == 5 else 0
     return 0 if isinstance(layer, nn.Identity) else 2

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._kernels.tensors import channels_second, split_axis
 from . import weights
-from .calling import Invoke, call
+from .calling import Invoke, call, invoke
 from .maps import FeatureMap, backend_of, cast, concat, graph_of, mapped
 from .offloading import is_offloaded
 from .ordinary import adapters_of, base_of, is_ordinary
@@ -53,7 +53,7 @@ def linear_of_vectors(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x)` for (B, C) values, whatever dtype its weights are stored in."""
     x = x.to(weights.compute_dtype(layer, x.dtype, x.device))
     if not is_readable(layer, x, nn.Linear):
-        return layer(x)
+        return invoke(layer, x)
     weight, bias = weights.read(layer, x, "weight", "bias")
     return nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 

@@ -1,5 +1,6 @@
 """Keeps convolutions' prepared weights between the chunks of a call, and with `vae.prepack()` between calls."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .._kernels.replay import as_one_call
 from .._kernels.tensors import is_eager
+from .._kernels.torch_private import version_of
 from . import scope
 
 
@@ -39,12 +41,21 @@ def packs(layer: nn.Module) -> bool:
     weight = layer._parameters.get("weight")
     if weight is None or not is_eager(weight):
         return False
-    if weight.is_inference():  # Such a tensor has no record of its edits. An ordinary one on the same memory has.
-        with torch.inference_mode(False), torch.no_grad():
-            alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
-            alias.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
-            layer._parameters["weight"] = nn.Parameter(alias, weight.requires_grad)
-    return True
+    if weight.is_inference():
+        _start_counting_edits(weight)
+    return not weight.is_inference()
+
+
+def _start_counting_edits(weight: Tensor) -> None:
+    """An inference tensor keeps no count of its edits. This makes the same object an ordinary tensor, on its memory."""
+    with torch.inference_mode(False), torch.no_grad():
+        ordinary = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        ordinary.set_(weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride())
+        if isinstance(weight, nn.Parameter):
+            ordinary = nn.Parameter(ordinary, weight.requires_grad)
+        vars(ordinary).update(vars(weight))
+        with contextlib.suppress(RuntimeError):  # torch refuses while something else refers to the weight.
+            torch.utils.swap_tensors(weight, ordinary)
 
 
 @as_one_call
@@ -62,7 +73,7 @@ def prepared(weight: Tensor, form: Hashable, prepare: Callable[[Tensor], Any]) -
     forms = _packed.setdefault(weight.untyped_storage(), {})
     key, sample = (form, weight.storage_offset(), weight.stride()), _sample(weight)
     old = forms.get(key)
-    if old and old.version == weight._version and (sample is None or torch.equal(sample, old.sample)):
+    if old and old.version == version_of(weight) and (sample is None or torch.equal(sample, old.sample)):
         return old.prepared
     if old:
         forms.clear()
@@ -72,7 +83,7 @@ def prepared(weight: Tensor, form: Hashable, prepare: Callable[[Tensor], Any]) -
     if not (
         isinstance(result, Tensor) and not result.is_mkldnn and result.untyped_storage() is weight.untyped_storage()
     ):
-        forms[key] = _Packed(weight._version, sample, result)
+        forms[key] = _Packed(version_of(weight), sample, result)
     return result
 
 

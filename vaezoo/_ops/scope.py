@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+
+from .witness import Witness
 
 
 class Scope(NamedTuple):
@@ -14,8 +15,10 @@ class Scope(NamedTuple):
     """Every block is checkpointed, whatever its own switch says."""
     prepared: dict[Hashable, Any] | None = None
     """Where convolutions keep their laid-out weights for the later chunks of a call."""
-    trainables: dict[int, Tensor] | None = None
-    """In a pass that autograd does not record: the trainable tensors that called modules turn out to use."""
+    witness: Witness | None = None
+    """Watches other people's code, if the backward pass will run that code again."""
+    is_rerun: bool = False
+    """True while the backward pass runs a part of the forward pass again."""
 
 
 _DEFAULT = Scope()

@@ -12,7 +12,7 @@ from .maps import FeatureMap
 from .ordinary import base_of, is_ordinary
 
 
-class Layers(Block, nn.Sequential):
+class LayerSequence(Block, nn.Sequential):
     """Convolutions, activations, upsamplings and blocks, one after the other."""
 
     def forward(self, x: FeatureMap) -> FeatureMap:
@@ -25,7 +25,7 @@ class Layers(Block, nn.Sequential):
 
 
 def run_layer(layer: nn.Module, x: FeatureMap) -> FeatureMap:
-    """`layer(x)`, for any of the kinds that `Layers` holds."""
+    """`layer(x)`, for any of the kinds that `LayerSequence` holds."""
     if isinstance(layer, Block):
         return run(layer, x)
     if _convolves(layer):

@@ -9,7 +9,7 @@ from .._kernels.devices import keep_until_used
 from .._kernels.tensors import autocast_dtype
 from .maps import FeatureMap, cast, is_dry
 from .offloading import casting_dtype, fetched, is_offloaded
-from .ordinary import base_of
+from .ordinary import base_of, declared_weight
 
 
 def read(layer: nn.Module, x: FeatureMap, *names: str) -> list[Any]:
@@ -39,7 +39,7 @@ def _snapshot(weight: Tensor | None) -> Tensor | None:
 def compute_dtype(layer: nn.Module, given: torch.dtype, device: torch.device) -> torch.dtype:
     """The dtype in which a convolution or a linear layer computes, for an input of the dtype `given`."""
     base = base_of(layer)
-    weight = getattr(base, "weight", None)
+    weight = declared_weight(base)
     dtype = casting_dtype(base) or (weight.dtype if isinstance(weight, Tensor) else given)
     if dtype.itemsize == 1 or not dtype.is_floating_point:  # A format for storage only.
         dtype = given

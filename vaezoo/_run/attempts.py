@@ -10,67 +10,65 @@ from torch import Tensor
 from .._errors import BudgetError
 from .._kernels import devices, select
 from .._kernels.interface import KernelError
-from . import estimate, plan
-from .model import Call
-from .request import Route
+from . import estimate, limits
+from .call import Call
+from .output import frame_count
+from .plan import choose
+from .request import Plan
 
 T = TypeVar("T")
 
 
-def run(call: Call, route: Route, attempt: Callable[[Call, Route], T]) -> T:
-    """`attempt(call, route)`. It must leave its inputs unchanged, so that it can start again."""
+def run(call: Call, plan: Plan, attempt: Callable[[Call, Plan], T]) -> T:
+    """`attempt(call, plan)`. It must leave its inputs unchanged, so that it can start again."""
     try:
-        return attempt(call, route)
+        return attempt(call, plan)
     except RuntimeError as error:
-        if route.records:
+        if plan.uses_autograd:
             raise
-        call, route = _second_plan(call, route, error)
-    return attempt(call, route)
+        call, plan = _second_plan(call, plan, error)
+    return attempt(call, plan)
 
 
-def stream(call: Call, route: Route, attempt: Callable[[Call, Route], Iterator[Tensor]]) -> Iterator[Tensor]:
-    """The pieces of `attempt(call, route)`.
+def stream(call: Call, plan: Plan, attempt: Callable[[Call, Plan], Iterator[Tensor]]) -> Iterator[Tensor]:
+    """The pieces of `attempt(call, plan)`.
 
     The chunk that failed has written over part of the cache. So the second attempt starts at the clip's first frame
     again, and drops the frames that were handed out already.
     """
     handed_out = 0
     try:
-        for piece in attempt(call, route):
-            handed_out += _frames(piece)
+        for piece in attempt(call, plan):
+            handed_out += frame_count(piece)
             yield piece
             del piece
         return
     except RuntimeError as error:
-        call, route = _second_plan(call, route, error)
-    for piece in attempt(call, route):
-        repeated = min(handed_out, _frames(piece))
+        call, plan = _second_plan(call, plan, error)
+    for piece in attempt(call, plan):
+        repeated = min(handed_out, frame_count(piece))
         handed_out -= repeated
-        if repeated < _frames(piece):
+        if repeated < frame_count(piece):
             yield piece[:, :, repeated:].contiguous() if repeated else piece
         del piece
 
 
-def _frames(piece: Tensor) -> int:
-    return piece.shape[2] if piece.ndim == 5 else 1
-
-
-def _second_plan(call: Call, route: Route, error: RuntimeError) -> tuple[Call, Route]:
+def _second_plan(call: Call, plan: Plan, error: RuntimeError) -> tuple[Call, Plan]:
     """What to try after `error`. Raises `error` if it is of no kind that another attempt can avoid."""
     request = call.request
     if request.options.group is not None:  # The other ranks would go on with the first plan.
         raise error
     if isinstance(error, KernelError):
         selection = select.after_failure(error, request.device, request.dtype)
-        call = call._replace(request=replace(request, selection=selection))
+        call = call.with_request(selection=selection)
         _release_failed_pass(error)
-        return call, plan.choose(call)
+        return call, choose(call)
     if not devices.is_out_of_memory(error) or devices.is_capturing(request.device):
         raise error
     _release_failed_pass(error)
     devices.release_cached_memory(request.device)
-    leaner = _leaner_route(call, route)
-    if leaner.records:
+    leaner = _leaner_plan(call, plan)
+    if leaner.uses_autograd:
         raise error
     return call, leaner
 
@@ -80,15 +78,15 @@ def _release_failed_pass(error: BaseException) -> None:
     error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
-def _leaner_route(call: Call, route: Route) -> Route:
-    """A route within what is free now, and below the peak of `route`, which has proved too high."""
+def _leaner_plan(call: Call, plan: Plan) -> Plan:
+    """A plan within what is free now, and below the peak of `plan`, which has proved too high."""
     request = call.request
     unbounded = replace(request, options=request.options._replace(max_memory=None))
-    free_room = plan.room_of(unbounded)
-    if free_room == math.inf:  # The device does not tell, so only the leanest route is safe.
+    free_room = limits.room_of(unbounded)
+    if free_room == math.inf:  # The device does not tell, so only the leanest plan is safe.
         free_room = 0
-    room = min(free_room, int(plan.HEADROOM * estimate.forward(call, route)))
+    room = min(free_room, int(limits.HEADROOM * estimate.forward(call, plan)))
     try:
-        return plan.choose(call, room)
+        return choose(call, room)
     except BudgetError as error:
-        return plan.choose(call, error.minimum)
+        return choose(call, error.minimum)

@@ -16,20 +16,21 @@ from .._kernels import counting
 from .._kernels.select import environment
 from .._kernels.tensors import autocast_dtype
 from .._ops.ordinary import HOOKED
-from . import estimate, execute
-from .estimate import Shapes
-from .model import Call
-from .request import Route
+from . import backward, estimate, execute
+from .call import Call
+from .estimate import CacheShapes, elements_of
+from .request import Plan
+from .stand_in import blank, stand_in
 
 MARGIN = 1.02
 """The count sees every tensor, and leaves out only the odd bytes."""
 
 
 class StepCost(NamedTuple):
-    """Of a backward pass that takes one chunk at a time, in bytes."""
+    """The cost of a backward pass that takes one chunk at a time, in bytes."""
 
     peak: int
-    """Of going back through one chunk, with its cache and the gradients of both caches."""
+    """The peak of going back through one chunk, with its cache and the gradients of both caches."""
     cache: int
     """The size of the largest cache."""
     least_recorded: int
@@ -37,7 +38,7 @@ class StepCost(NamedTuple):
 
 
 class RecordedCost(NamedTuple):
-    """Of a pass in which autograd records all chunks, in bytes."""
+    """The cost of a pass in which autograd records all chunks, in bytes."""
 
     recorded: int
     """What autograd keeps until the backward pass."""
@@ -48,17 +49,17 @@ class _Outline(NamedTuple):
     """One kind of chunk, as a quick count without gradients sees it."""
 
     chunk: Chunk
-    cache: Shapes
-    next_cache: Shapes
+    cache: CacheShapes
+    next_cache: CacheShapes
     made_bytes: int
-    """Of all its activations together."""
+    """The bytes of all its activations together."""
     peak: int
 
     @property
     def sizes(self) -> tuple[int, ...]:
         """What the peak of its backward pass grows with. The last chunk has no gradient of a next cache beside it."""
-        next_elements = 0 if self.chunk.last else _elements(self.next_cache)
-        return self.made_bytes, self.peak, _elements(self.cache) + next_elements
+        next_elements = 0 if self.chunk.last else elements_of(self.next_cache)
+        return self.made_bytes, self.peak, elements_of(self.cache) + next_elements
 
     def outweighs(self, other: "_Outline") -> bool:
         """True if it is at least as large as `other` in every respect. Of two equal chunks, the earlier one counts."""
@@ -68,33 +69,29 @@ class _Outline(NamedTuple):
         return all(a >= b for a, b in zip(mine, theirs))
 
 
-def _elements(cache: Shapes) -> int:
-    return sum(map(math.prod, cache.values()))
-
-
 class _ChunkCost(NamedTuple):
     recorded: int
     peak: int
 
 
-def of_step(call: Call, route: Route) -> StepCost:
+def of_step(call: Call, plan: Plan) -> StepCost:
     """Counting a chunk is slow, so this leaves out each one that another outweighs."""
-    counter = _Counter(call, route)
+    counter = _Counter(call, plan)
     outlines = counter.outlines()
     kinds = list({outline.chunk: outline for outline in outlines}.values())
     kinds = [kind for kind in kinds if not any(other.outweighs(kind) for other in kinds)]
     largest = max(kinds, key=lambda kind: kind.made_bytes)
     all_made_bytes = sum(outline.made_bytes for outline in outlines)
+    cache_elements = max(elements_of(cache) for one in outlines for cache in (one.cache, one.next_cache))
     return StepCost(
         peak=estimate.with_margin(max(counter.cost(kind).peak for kind in kinds), MARGIN),
-        cache=max(_elements(cache) for one in outlines for cache in (one.cache, one.next_cache))
-        * call.request.dtype.itemsize,
+        cache=cache_elements * call.request.dtype.itemsize,
         least_recorded=counter.cost(largest).recorded * all_made_bytes // (2 * largest.made_bytes),
     )
 
 
-def of_recording(call: Call, route: Route) -> RecordedCost:
-    counter = _Counter(call, route)
+def of_recording(call: Call, plan: Plan) -> RecordedCost:
+    counter = _Counter(call, plan)
     request, outlines = counter.request, counter.outlines()
     recorded = peak = 0
     for cost in map(counter.cost, outlines):
@@ -108,31 +105,35 @@ def of_recording(call: Call, route: Route) -> RecordedCost:
 
 
 class _Counter:
-    """Counts the chunks of one route, for an input that needs its gradient. The survey keeps each answer."""
+    """Counts the chunks of one plan, for an input that needs its gradient. The survey keeps each answer."""
 
-    def __init__(self, call: Call, route: Route) -> None:
-        request = estimate.for_counting(call.request, route)
+    def __init__(self, call: Call, plan: Plan) -> None:
+        request = estimate.for_counting(call.request, plan)
         options = request.options._replace(group=None, output_device=None)
         # `offload` moves only what a chunk is given, and a meta tensor cannot be moved.
         self.request = replace(request, options=options, gradients="needed", offload=False)
-        self._real, self._route, self._survey = call, route, call.layers.survey
-        self._question = self.request, route.span, environment(request.device)
+        self._real_call = call
+        self._plan = plan
+        self._survey = call.survey
+        self._has_cache = estimate.has_cache(self.request, plan)
+        self._key = self.request, plan.span, environment(request.device)
         self._stand_in: Call | None = None
 
     def outlines(self) -> list[_Outline]:
         """One for each chunk. Chunks of one kind share theirs."""
 
         def outline_all() -> list[_Outline]:
-            chunks = self.request.chunks(self._route.span)
+            chunks = self.request.chunks(self._plan.span)
             return estimate.over_chunks(self.request, chunks, dict(self.request.cache or ()), self._outline)
 
-        return self._survey.remembered(("outlines", self._question), outline_all)
+        return self._survey.cached(("outlines", self._key), outline_all)
 
     def cost(self, outline: _Outline) -> _ChunkCost:
-        route = self._route
-        checkpoints_blocks = route.checkpoints_blocks and route.bands is None  # Bands form no block's input.
-        question = "backward", self._question, route.bands, checkpoints_blocks, route.checkpoints_chunks
-        costs = self._survey.remembered(question, dict[Chunk, _ChunkCost])
+        plan = self._plan
+        # Bands form no block's input, so checkpointing blocks changes nothing there.
+        checkpoints = "none" if plan.bands is not None and plan.checkpoints == "blocks" else plan.checkpoints
+        key = "backward", self._key, plan.bands, checkpoints
+        costs = self._survey.cached(key, dict[Chunk, _ChunkCost])
         if outline.chunk not in costs:
             costs[outline.chunk] = self._differentiated(outline)
         return costs[outline.chunk]
@@ -144,53 +145,61 @@ class _Counter:
                     tensor.nbytes for tensor in call.layers.tensors if tensor.requires_grad or not trainable_only
                 )
 
-        return self._survey.remembered(("weights", self._question, trainable_only), count)
+        return self._survey.cached(("weights", self._key, trainable_only), count)
 
     @contextlib.contextmanager
     def _dry_call(self) -> Iterator[Call]:
         """The call on the meta device. The caller's hooks, such as a checkpoint's, see none of its saved tensors."""
         with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             if self._stand_in is None:
-                is_changed = any(why != HOOKED for why in self._survey.slow_layers.values())
-                call = estimate.stand_in(self._real._replace(request=self.request), stock=is_changed)
-                self._stand_in = call._replace(request=replace(self.request, device=torch.device("meta")))
+                is_changed = any(reason != HOOKED for reason in self._survey.slow_layers.values())
+                call = stand_in(self._real_call._replace(request=self.request), stock=is_changed)
+                self._stand_in = call.with_request(device=torch.device("meta"))
             yield self._stand_in
 
-    @property
-    def _has_cache(self) -> bool:
-        return self.request.cache is not None or len(self.request.chunks(self._route.span)) > 1
-
-    def _outline(self, chunk: Chunk, cache: Shapes) -> tuple[Shapes, _Outline]:
-        with self._dry_call() as call, execute.running(call, self._route._replace(records=False)):
+    def _outline(self, chunk: Chunk, cache: CacheShapes) -> tuple[CacheShapes, _Outline]:
+        with self._dry_call() as call, execute.running(call, self._plan._replace(gradients="none")):
             request = call.request
             counter = ByteCounter(request.device, request.selection.backend)
-            x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype)
+            x = LazyMap(counter, request.chunk_shape(chunk), request.dtype)
             entries = {key: LazyMap(counter, shape, request.dtype) for key, shape in cache.items()}
-            _, new = call._replace(conditions={}).step(x, entries if self._has_cache else None, chunk)  # type: ignore[arg-type]
-        next_cache = {key: tuple(entry.shape) for key, entry in (new or {}).items()}
+            call = call._replace(conditions={})
+            _, next_entries = call.step(x, entries if self._has_cache else None, chunk, tiles=self._plan.tiles)
+        next_cache = estimate.shapes_of(next_entries)
         return next_cache, _Outline(chunk, cache, next_cache, counter.made, counter.peak)
 
     def _differentiated(self, outline: _Outline) -> _ChunkCost:
-        request, chunk, at_output = self.request, outline.chunk, list[int]()
+        request, chunk = self.request, outline.chunk
+        live_at_output: list[int] = []
 
-        def blanks(shapes: Shapes) -> dict[str, Tensor]:
-            return {key: estimate.blank(shape, request) for key, shape in shapes.items()}
+        def blanks(shapes: CacheShapes) -> dict[str, Tensor]:
+            return {key: blank(shape, request) for key, shape in shapes.items()}
 
         def output_grad(y: Tensor) -> Tensor:
-            at_output.append(live.live)
+            live_at_output.append(live.live)
             return torch.empty_like(y)
 
         with self._dry_call() as call:
-            x = estimate.blank(request.chunk_shape(chunk, request.shape[0]), request).requires_grad_()
-            call = call._replace(request=replace(call.request, given_shape=tuple(x.shape)))
+            x = blank(request.chunk_shape(chunk), request).requires_grad_()
+            call = call.with_request(given_shape=tuple(x.shape))
             leaves = [x, *(tensor for tensor in call.layers.tensors if tensor.requires_grad)]
             with counting.counted(request.device) as live:
                 cache = blanks(outline.cache) if self._has_cache else None
                 grads = blanks(outline.next_cache) if request.returns_cache or not chunk.last else {}
-                given = live.live
-                execute.differentiate(call, self._route, chunk._replace(start=0), x, cache, grads, output_grad, leaves)
-        recorded, peak = max(at_output, default=live.peak) - given, live.peak + x.nbytes
-        if self._survey.slow_layers:  # A hook's own graph is not freed before its chunk is done.
+                given_bytes = live.live
+                backward.differentiate(
+                    call,
+                    self._plan,
+                    chunk._replace(start=0),
+                    x,
+                    cache=cache,
+                    next_cache_grads=grads,
+                    output_grad=output_grad,
+                    leaves=leaves,
+                )
+        recorded = max(live_at_output, default=live.peak) - given_bytes
+        peak = live.peak + x.nbytes
+        if self._survey.slow_layers:  # With a graph of other people's code, nothing is freed before the chunk is done.
             peak += recorded
         # Autocast keeps a copy of each weight for each chunk.
         copies = 2 * self.weight_bytes(trainable_only=False) if autocast_dtype(request.device) else 0

@@ -1,223 +1,234 @@
-"""The peak memory of a route without gradients, counted on a graph. `backward_estimate.py` counts both passes."""
+"""The peak memory of a plan without gradients, counted on a graph. `backward_estimate.py` counts both passes."""
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
 
 from .._bands.borders import Borders
 from .._bands.byte_counter import ByteCounter
 from .._bands.graph import LazyMap, rowwise
+from .._cache import Cache
 from .._chunking import Chunk
 from .._kernels.select import environment
-from .._kernels.tensors import autocast_dtype
 from .._ops import scope
 from .._ops.carry import Reusable
 from .._shapes import Shape
-from . import execute
-from .layers import layers_of
-from .model import Call
+from .banded import BandGraph
+from .call import Call
 from .ranks import borders_of
-from .request import Request, Route
+from .request import Plan, Request
+from .stand_in import blank, stand_in
 
 T = TypeVar("T")
-Shapes = dict[str, Shape]
-"""Those of a cache's entries."""
-MARGIN, SMALL_TENSORS = 1.03, 16 << 10
-"""For what a count leaves out: scales for each channel, index tables, and the odd bytes of each allocation."""
+CacheShapes = dict[str, Shape]
+MARGIN = 1.03
+SMALL_TENSORS = 16 << 10
+"""With `MARGIN`, for what a count leaves out: scales for each channel, index tables, and odd bytes."""
+CONVERSION_BYTES = 5
+"""For each value of an output that is converted to the caller's dtype: a copy in float32, and the result."""
 
 
-class ChunkCost(NamedTuple):
+class _BandedCost(NamedTuple):
     """The peak of one chunk in bands, and what it takes to count that chunk again."""
 
     peak: int
-    borders: Borders
+    rank: Borders
     chunk: Chunk
-    cache: Shapes
+    cache: CacheShapes
 
 
-def forward(call: Call, route: Route, limit: float = math.inf) -> int:
-    """The most bytes that the route holds without gradients. A count of bands raises `OverLimit` past `limit`."""
-    if route.bands is None:
-        return _counted(call, route, "whole", lambda dry: _whole(dry, route))
-    return with_margin(_heaviest_chunk(call, route, limit).peak)
+class _WholeCost(NamedTuple):
+    peak: int
+    prepared_weights: int
+    """The bytes of all the weights that the chunk lays out."""
 
 
-def of_heaviest_chunk(call: Call, route: Route, thickest: Route) -> int:
+def forward(call: Call, plan: Plan, limit: float = math.inf) -> int:
+    """The most bytes that the plan holds without gradients. A count of bands raises `OverLimit` past `limit`."""
+    if plan.bands is None:
+        return _counted(call, plan, "whole", lambda dry: _peak_on_whole_tensors(dry, plan))
+    return with_margin(_heaviest_chunk(call, plan, limit).peak)
+
+
+def of_heaviest_chunk(call: Call, plan: Plan, thickest: Plan) -> int:
     """A lower bound of `forward`: the peak in the chunk that is heaviest in `thickest`, which has the same chunks."""
     heaviest = _heaviest_chunk(call, thickest, math.inf)
-    if route == thickest or len(call.request.chunks(route.span)) == 1:
-        return forward(call, route)
+    if plan == thickest or len(call.request.chunks(plan.span)) == 1:
+        return forward(call, plan)
 
-    def count(dry: Call) -> ChunkCost:
-        return _in_bands(dry, route, math.inf, heaviest.borders, heaviest.chunk, heaviest.cache)[1]
+    def count(dry: Call) -> _BandedCost:
+        return _count_in_bands(dry, plan, heaviest.chunk, heaviest.cache, rank=heaviest.rank, limit=math.inf)[1]
 
-    return with_margin(_counted(call, route, ("like", thickest.bands), count).peak)
+    return with_margin(_counted(call, plan, ("like", thickest.bands), count).peak)
 
 
-def held_cache(call: Call, route: Route) -> int:
-    """The bytes of the cache that a banded route holds in its heaviest chunk. The first chunk's is the caller's."""
-    heaviest = _heaviest_chunk(call, route, math.inf)
+def held_cache(call: Call, plan: Plan) -> int:
+    """The bytes of the cache that a banded plan holds in its heaviest chunk. The first chunk's is the caller's."""
+    heaviest = _heaviest_chunk(call, plan, math.inf)
     if heaviest.chunk.first:
         return 0
-    return sum(map(math.prod, heaviest.cache.values())) * call.request.dtype.itemsize
-
-
-def _heaviest_chunk(call: Call, route: Route, limit: float) -> ChunkCost:
-    return _counted(call, route, "banded", lambda dry: _banded(dry, route, limit))
-
-
-def _counted(call: Call, route: Route, kind: Hashable, count: Callable[[Call], T]) -> T:
-    """`count` of the call's dry form, without gradients. The answer is kept for each `kind` of count."""
-    request = replace(for_counting(call.request, route), gradients="none")
-    question = kind, request, route.span, route.bands, route.tiles, route.keeps_weights, environment(request.device)
-
-    def answer() -> T:
-        # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
-        counted = stand_in(call, stock=True) if call.layers.survey.opaque else call
-        with torch.no_grad(), scope.entered(scope.Scope()):
-            return count(counted._replace(request=request, conditions={}))
-
-    return call.layers.survey.remembered(question, answer)
-
-
-def _whole(call: Call, route: Route) -> int:
-    request, chunks = call.request, call.request.chunks(route.span)
-    prepared = [0]
-
-    def count(chunk: Chunk, shapes: Shapes) -> tuple[Shapes, int]:
-        counter, own = ByteCounter(request.device, request.selection.backend), not chunk.first
-        given = torch.empty(0, device="meta")  # Marks a map that is the caller's, and is not counted.
-        old: Any = {
-            key: LazyMap(counter, shape, request.dtype, tensor=None if own else given) for key, shape in shapes.items()
-        }
-        old = (
-            {key: Reusable(entry, request.returns_cache or not chunk.last) for key, entry in old.items()}
-            if own
-            else old
-        )
-        x = LazyMap(counter, request.chunk_shape(chunk, request.shape[0]), request.dtype, tensor=given)
-        has_cache = request.cache is not None or len(chunks) > 1
-        y, new = call.step(rowwise(torch.clone, x, shape=x.shape), old if has_cache else None, chunk, tiles=route.tiles)
-        prepared.append(counter.prepared)
-        converted = 5 * math.prod(y.shape) if y and request.options.output_dtype else 0
-        peak = max(counter.peak, counter.live + converted) + counter.resident + _padding(request, chunk)
-        return {key: tuple(entry.shape) for key, entry in (new or {}).items()}, peak
-
-    peak = max(over_chunks(request, chunks, dict(request.cache or ()), count))
-    return with_margin(peak + max(prepared) * route.keeps_weights)
-
-
-def _banded(call: Call, route: Route, limit: float) -> ChunkCost:
-    """The heaviest chunk, on the rank that needs the most."""
-    request, own = call.request, borders_of(call.request)
-    every = [Borders(own.latent_rows, None, rank, own.world) for rank in range(own.world)]
-    kinds = {(len(b.share(b.latent_rows)), b.rank == 0, b.rank == b.world - 1): b for b in every}
-
-    def share_of(shape: Shape, borders: Borders) -> Shape:
-        rows = shape[-2] * len(borders.share(own.latent_rows)) // len(own.share(own.latent_rows))
-        return *shape[:-2], rows, shape[-1]
-
-    costs = list[ChunkCost]()
-    for borders in kinds.values():
-        cache = {key: share_of(shape, borders) for key, shape in request.cache or ()}
-        count = functools.partial(_in_bands, call, route, limit, borders)
-        costs += over_chunks(request, request.chunks(route.span), cache, count)
-    return max(costs, key=lambda cost: cost.peak)
-
-
-def _in_bands(
-    call: Call, route: Route, limit: float, borders: Borders, chunk: Chunk, cache: Shapes
-) -> tuple[Shapes, ChunkCost]:
-    """The next cache, and the cost of one chunk."""
-    request, padding = call.request, _padding(call.request, chunk)
-    assert route.bands is not None
-    x = blank(request.chunk_shape(chunk, request.shape[0]), request)
-    entries = {key: blank(shape, request) for key, shape in cache.items()}
-    recording = execute.Recording(call, route.bands, chunk, x, entries, not chunk.first, borders)
-    following, peak = recording.count((limit - SMALL_TENSORS + 1) / MARGIN - padding)
-    return following, ChunkCost(peak + padding, borders, chunk, cache)
+    return elements_of(heaviest.cache) * call.request.dtype.itemsize
 
 
 def over_chunks(
-    request: Request, chunks: Sequence[Chunk], shapes: Shapes, count: Callable[[Chunk, Shapes], tuple[Shapes, T]]
+    request: Request,
+    chunks: Sequence[Chunk],
+    cache: CacheShapes,
+    count: Callable[[Chunk, CacheShapes], tuple[CacheShapes, T]],
 ) -> list[T]:
-    """A count for each chunk. `count(chunk, cache)` gives the next cache and the count of one."""
-    regular, settling = sum(chunk.frames > 0 for chunk in chunks), request.timing.settling(request.direction)
-    settled = next((i for i, chunk in enumerate(chunks) if chunk.start > settling), regular)
-    # Once the cache has settled, each chunk costs what the one before it did, plus the same growth of the cache.
-    skipped = range(settled + 1, regular - 2 if request.timing.grows else regular - 1)
-    counts, before = list[T](), shapes
-    for i, chunk in enumerate(chunks):
-        if i not in skipped:
-            before, (shapes, found) = shapes, count(chunk, shapes)
+    """A count for each chunk. `count(chunk, cache)` gives the next cache and the count of one chunk."""
+    skipped = _repeating_chunks(request, chunks)
+    counts: list[T] = []
+    previous_cache = cache
+    for number, chunk in enumerate(chunks):
+        if number not in skipped:
+            previous_cache = cache
+            cache, found = count(chunk, cache)
             counts.append(found)
-        elif i == skipped.start and request.timing.grows:
-            growth = {key: (shape[2] - before[key][2]) * len(skipped) for key, shape in shapes.items()}
-            shapes = {key: (*shape[:2], shape[2] + growth[key], *shape[3:]) for key, shape in shapes.items()}
-    if skipped:  # With a cache that grows, the chunk after the skipped ones bounds them.
-        counts[skipped.start : skipped.start] = [counts[skipped.start - (not request.timing.grows)]] * len(skipped)
+        elif number == skipped.start and request.timing.grows:
+            cache = _grown(previous_cache, cache, times=len(skipped))
+    if skipped:
+        # With a cache that grows, the chunk after the skipped ones bounds them.
+        like = counts[skipped.start] if request.timing.grows else counts[skipped.start - 1]
+        counts[skipped.start : skipped.start] = [like] * len(skipped)
     return counts
 
 
-def stand_in(call: Call, stock: bool) -> Call:
-    """The call on the meta device, without hooks. With `stock`, on the model that its config describes."""
-    request, model = call.request, call.model
-    if stock:
-        with torch.device("meta"):
-            model = request.arch.build().to(request.dtype).train(model.training)
-        model.requires_grad_(any(tensor.requires_grad for tensor in call.layers.tensors))
-    else:
-        model = _on_meta(model, request.dtype if autocast_dtype(request.device) else None)
-    conditions = {
-        name: blank(value.shape, request).to(value.dtype)[: request.shape[0]] for name, value in call.conditions.items()
-    }
-    if not conditions and request.direction == "decode":
-        conditions = model._conditions("decode", blank(request.shape, request), {})
-    roots = {name: getattr(model, name) for name in call.layers.roots if getattr(model, name, None) is not None}
-    return Call(
-        model, request, conditions, layers_of(roots)._replace(survey=replace(call.layers.survey, slow_layers={}))
-    )
-
-
-def _on_meta(module: Any, dtype: torch.dtype | None) -> Any:
-    def twin_of(tensor: Tensor) -> Tensor:
-        wanted = dtype if tensor.is_floating_point() else None
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=wanted or tensor.dtype, device="meta")
-
-    twin = object.__new__(type(module))
-    own = {
-        name: value for name, value in vars(module).items() if name not in ("forward", "_hf_hook", "_diffusers_hook")
-    }
-    vars(twin).update(own | {name: copy.copy(value) for name, value in vars(nn.Module()).items() if "hook" in name})
-    twin._parameters = {
-        name: p if p is None else nn.Parameter(twin_of(p), p.requires_grad) for name, p in module._parameters.items()
-    }
-    twin._buffers = {name: value if value is None else twin_of(value) for name, value in module._buffers.items()}
-    twin._modules = {
-        name: child if child is None else _on_meta(child, dtype) for name, child in module._modules.items()
-    }
-    return twin
-
-
-def blank(shape: Sequence[int], request: Request) -> Tensor:
-    return torch.empty(shape, dtype=request.dtype, device="meta")
-
-
-def for_counting(request: Request, route: Route) -> Request:
+def for_counting(request: Request, plan: Plan) -> Request:
     """The request of one group of samples, without what changes no count, so that equal counts are shared."""
-    request = request.of_samples(min(route.samples or request.shape[0], request.shape[0]))
-    return replace(request, options=request.options._replace(max_memory=None), most_held=math.inf, streams=False)
-
-
-def _padding(request: Request, chunk: Chunk) -> int:
-    return 2 * math.prod(request.chunk_shape(chunk, request.shape[0])) * request.dtype.itemsize * request.pads(chunk)
+    samples = min(plan.samples or request.batch, request.batch)
+    options = request.options._replace(max_memory=None, saved_activation_limit=math.inf)
+    return replace(request.of_samples(samples), options=options, streams=False)
 
 
 def with_margin(size: int, margin: float = MARGIN) -> int:
     return int(size * margin) + SMALL_TENSORS
+
+
+def elements_of(cache: CacheShapes) -> int:
+    return sum(map(math.prod, cache.values()))
+
+
+def shapes_of(cache: Cache | None) -> CacheShapes:
+    return {key: tuple(entry.shape) for key, entry in (cache or {}).items()}
+
+
+def has_cache(request: Request, plan: Plan) -> bool:
+    return request.cache is not None or len(request.chunks(plan.span)) > 1
+
+
+def _repeating_chunks(request: Request, chunks: Sequence[Chunk]) -> range:
+    """Once the cache has settled, each chunk costs what the one before it did, plus the same growth of the cache."""
+    with_frames = sum(chunk.frames > 0 for chunk in chunks)
+    settling = request.timing.settling(request.direction)
+    first_settled = next((number for number, chunk in enumerate(chunks) if chunk.start > settling), with_frames)
+    counted_at_the_end = 2 if request.timing.grows else 1
+    return range(first_settled + 1, with_frames - counted_at_the_end)
+
+
+def _grown(before: CacheShapes, after: CacheShapes, times: int) -> CacheShapes:
+    """`after`, once each entry has gained `times` more what it has gained since `before`."""
+    frames = {key: shape[2] + (shape[2] - before[key][2]) * times for key, shape in after.items()}
+    return {key: (*shape[:2], frames[key], *shape[3:]) for key, shape in after.items()}
+
+
+def _counted(call: Call, plan: Plan, kind: Hashable, count: Callable[[Call], T]) -> T:
+    """`count` of the call's dry form, without gradients. The answer is kept for each `kind` of count."""
+    request = replace(for_counting(call.request, plan), gradients="none")
+    key = kind, request, plan.span, plan.bands, plan.tiles, plan.keeps_weights, environment(request.device)
+
+    def compute() -> T:
+        # What a changed block does cannot be recorded, so it is counted as the block that it replaces.
+        counted = call if call.survey.opaque is None else stand_in(call, stock=True)
+        with torch.no_grad(), scope.entered(scope.Scope()):
+            return count(counted._replace(request=request, conditions={}))
+
+    return call.survey.cached(key, compute)
+
+
+def _peak_on_whole_tensors(call: Call, plan: Plan) -> int:
+    request = call.request
+    count = functools.partial(_count_on_whole_tensors, call, plan)
+    costs = over_chunks(request, request.chunks(plan.span), dict(request.cache or ()), count)
+    peak = max(cost.peak for cost in costs)
+    if plan.keeps_weights:
+        peak += max(cost.prepared_weights for cost in costs)
+    return with_margin(peak)
+
+
+def _count_on_whole_tensors(call: Call, plan: Plan, chunk: Chunk, cache: CacheShapes) -> tuple[CacheShapes, _WholeCost]:
+    request = call.request
+    counter = ByteCounter(request.device, request.selection.backend)
+    callers = torch.empty(0, device="meta")  # A map with a tensor is the caller's, and is not counted.
+    has_successor = request.returns_cache or not chunk.last
+    entries: Cache = {}
+    for key, shape in cache.items():
+        if chunk.first:
+            entries[key] = LazyMap(counter, shape, request.dtype, tensor=callers)
+        else:
+            entries[key] = Reusable(LazyMap(counter, shape, request.dtype), has_successor)
+    x = LazyMap(counter, request.chunk_shape(chunk), request.dtype, tensor=callers)
+    y, next_cache = call.step(
+        cast(LazyMap, rowwise(torch.clone, x, shape=x.shape)),
+        entries if has_cache(request, plan) else None,
+        chunk,
+        tiles=plan.tiles,
+    )
+    at_the_end = counter.live
+    if y is not None and request.options.output_dtype is not None:
+        at_the_end += CONVERSION_BYTES * math.prod(y.shape)
+    peak = max(counter.peak, at_the_end) + counter.resident + _padding_bytes(request, chunk)
+    return shapes_of(next_cache), _WholeCost(peak, counter.prepared)
+
+
+def _heaviest_chunk(call: Call, plan: Plan, limit: float) -> _BandedCost:
+    return _counted(call, plan, "banded", lambda dry: _heaviest_chunk_of_any_rank(dry, plan, limit))
+
+
+def _heaviest_chunk_of_any_rank(call: Call, plan: Plan, limit: float) -> _BandedCost:
+    request = call.request
+    own = borders_of(request)
+    costs: list[_BandedCost] = []
+    for rank in _one_rank_of_each_kind(own):
+        cache = {
+            key: (*shape[:-2], shape[-2] * _latent_rows_of(rank) // _latent_rows_of(own), shape[-1])
+            for key, shape in request.cache or ()
+        }
+        count = functools.partial(_count_in_bands, call, plan, rank=rank, limit=limit)
+        costs += over_chunks(request, request.chunks(plan.span), cache, count)
+    return max(costs, key=lambda cost: cost.peak)
+
+
+def _one_rank_of_each_kind(own: Borders) -> list[Borders]:
+    """Ranks need the same memory if they have as many rows, and the same edges of the picture."""
+    ranks = [Borders(own.latent_rows, None, rank, own.world) for rank in range(own.world)]
+    return list({(_latent_rows_of(one), one.rank == 0, one.rank == own.world - 1): one for one in ranks}.values())
+
+
+def _latent_rows_of(rank: Borders) -> int:
+    return len(rank.share(rank.latent_rows))
+
+
+def _count_in_bands(
+    call: Call, plan: Plan, chunk: Chunk, cache: CacheShapes, *, rank: Borders, limit: float
+) -> tuple[CacheShapes, _BandedCost]:
+    request = call.request
+    assert plan.bands is not None
+    padding = _padding_bytes(request, chunk)
+    x = blank(request.chunk_shape(chunk), request)
+    entries = {key: blank(shape, request) for key, shape in cache.items()}
+    graph = BandGraph(call, plan.bands, chunk, x, cache=entries, owns_cache=not chunk.first, counted_rank=rank)
+    limit_without_margin = (limit - SMALL_TENSORS + 1) / MARGIN
+    count = graph.count(limit_without_margin - padding)
+    return count.next_cache, _BandedCost(count.peak + padding, rank, chunk, cache)
+
+
+def _padding_bytes(request: Request, chunk: Chunk) -> int:
+    """Padding copies the chunk's input, one axis after the other."""
+    if not request.pads(chunk):
+        return 0
+    return 2 * math.prod(request.chunk_shape(chunk)) * request.dtype.itemsize

@@ -1,14 +1,17 @@
-"""`vae.explain`: the route of a call, for people to read."""
+"""`vae.explain`: the plan of a call, for people to read."""
 
 from dataclasses import dataclass, replace
 
-from . import estimate, plan, windows
-from .model import Call
-from .request import Route
+from . import backward_plans, estimate, limits, temporal_tiles
+from .call import Call
+from .plan import choose
+from .request import Plan
+
+MOST_LAYERS_SHOWN = 6
 
 
 @dataclass(frozen=True)
-class Plan:
+class Explanation:
     """How a call would run. Printing it gives a short table."""
 
     route: str
@@ -38,47 +41,58 @@ class Plan:
         if self.extra_work:
             rows["extra work"] = f"{self.extra_work:.1f} forward passes"
         slow = [f"{path}: {why}" for path, why in self.slow_layers.items()]
-        shown = slow if len(slow) <= 6 else [*slow[:5], f"and {len(slow) - 5} more"]
-        rows["slow layers"] = ("\n" + " " * 13).join(shown) or "none"
+        if len(slow) > MOST_LAYERS_SHOWN:
+            slow[MOST_LAYERS_SHOWN - 1 :] = [f"and {len(slow) - MOST_LAYERS_SHOWN + 1} more"]
+        rows["slow layers"] = ("\n" + " " * 13).join(slow) or "none"
         return "\n".join(f"{name:13}{value}" for name, value in rows.items())
 
 
-def explain(call: Call, backward: bool) -> Plan:
+def explain(call: Call, backward: bool) -> Explanation:
     request = call.request
     if request.options.window is not None:
-        cuts = call.model._windows(request.direction, request.options.window)
-        with windows.counting_held_frames(call, cuts, backward):
-            one = explain(windows.longest(call, cuts), backward)
-        return replace(one, peak=one.peak + windows.held_bytes(call, cuts))
+        return _explain_windows(call, backward)
     if backward:
-        route, peak = both_passes(call)
+        plan = _plan_of_both_passes(call)
+        peak = plan.peak
     else:
-        route, peak = plan.choose(call), forward_peak(call)
+        plan = choose(call)
+        without_gradients = call.with_request(gradients="none")
+        peak = estimate.forward(without_gradients, choose(without_gradients))
     backend, caveat = request.selection
-    return Plan(
-        route="tiled" if request.arch.tiled else "whole" if route.bands is None else "banded",
-        backend="torch" if route.compiled else backend.name,
-        reason=route.reason + (f"; the backend is torch because {caveat}" if caveat else "") + ".",
+    reason = f"{plan.reason}; the backend is torch because {caveat}." if caveat else f"{plan.reason}."
+    return Explanation(
+        route=_route_of(call, plan),
+        backend="torch" if plan.compiled else backend.name,
+        reason=reason,
         peak=peak,
-        slow_layers=dict(call.layers.survey.slow_layers),
-        snapshots=route.reverse and route.reverse.snapshots,  # type: ignore[arg-type]
-        extra_work=route.reverse.extra_work
-        if route.reverse
-        else plan.BLOCK_WORK * route.checkpoints_blocks + route.checkpoints_chunks,
+        slow_layers=dict(call.survey.slow_layers),
+        snapshots=None if plan.backward is None else plan.backward.snapshots,
+        extra_work=backward_plans.extra_work(plan),
     )
 
 
-def forward_peak(call: Call) -> int:
-    call = call._replace(request=replace(call.request, gradients="none"))
-    return estimate.forward(call, plan.choose(call))
+def _explain_windows(call: Call, backward: bool) -> Explanation:
+    tiles = temporal_tiles.TemporalTiles.of(call)
+    with temporal_tiles.counting_held_frames(call, tiles, backward):
+        of_one_window = explain(temporal_tiles.longest(call, tiles), backward)
+    return replace(of_one_window, peak=of_one_window.peak + temporal_tiles.held_bytes(call, tiles))
 
 
-def both_passes(call: Call) -> tuple[Route, int]:
-    """The route for an input that needs its gradient, and the peak of both passes."""
-    call = call._replace(request=replace(call.request, gradients="needed"))
+def _route_of(call: Call, plan: Plan) -> str:
+    if call.request.arch.tiled:
+        return "tiled"
+    return "whole" if plan.bands is None else "banded"
+
+
+def _plan_of_both_passes(call: Call) -> Plan:
+    """The plan for an input that needs its gradient, with its peak."""
+    call = call.with_request(gradients="needed")
     budget = call.request.options.max_memory
-    if budget is not None and (least := plan.with_gradients(call, budget).peak) > budget:
-        raise plan.too_small(budget, least, call.request, backward=True)
-    route = plan.choose(call)
-    route = plan.with_gradients(call, plan.room_of(call.request)) if route.sweeps and route.reverse is None else route
-    return route, route.peak or plan.with_peak(call, route).peak
+    if budget is not None:
+        least = backward_plans.least_work_within(call, budget).peak
+        if least > budget:
+            raise limits.too_small(budget, least, call.request, backward=True)
+    plan = choose(call)
+    if plan.gradients == "swept" and plan.backward is None:
+        return backward_plans.least_work_within(call, limits.room_of(call.request))
+    return plan if plan.peak else backward_plans.with_peak(call, plan)

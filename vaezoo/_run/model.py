@@ -1,43 +1,55 @@
 """What a family provides, and how a call of it becomes a `Call`. The public calls are in `_autoencoder.py`."""
 
-import contextlib
-import contextvars
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .. import _progress
 from .._arch import Arch
 from .._cache import Cache
-from .._chunking import Chunk, Direction, Timing
+from .._chunking import Direction, Timing
 from .._errors import UsageError
 from .._kernels.compiling import CompiledSteps
 from .._kernels.select import select
-from .._kernels.tensors import is_traced, is_transformed
+from .._kernels.tensors import is_traced
+from .._kernels.torch_private import is_transformed
 from .._latents import Statistics, require_generators
-from .._ops import FeatureMap, mapped
-from .._ops.maps import computed, entering
+from .._ops import Carried, FeatureMap
 from .._ops.offloading import execution_device
-from .._ops.ordinary import base_of, why_called
+from .._ops.ordinary import base_of, declared_weight, fallback_reason
 from .._ops.weights import compute_dtype
 from .._shapes import Shape
-from .layers import Layers, layers_of
-from .request import Options, Request
+from .call import Call
+from .options import Extras, Options
+from .request import GradientNeed, Request
+from .snapshot import ModuleSnapshot, snapshot_of
 
-_most_held = contextvars.ContextVar("vaezoo.most_held", default=math.inf)
 HALVES: dict[Direction, tuple[str, str]] = {
     "encode": ("encoder", "quant_conv"),
     "decode": ("decoder", "post_quant_conv"),
 }
 
 
+class StreamPosition(NamedTuple):
+    """Where a step stands in its stream."""
+
+    cache: Cache | None
+    frames_seen: int
+    """The input frames that earlier steps took."""
+    ends: bool
+    fixed_conditions: Mapping[str, Tensor]
+    """The conditions that the stream's first step drew."""
+
+
+_WHOLE_CLIP = StreamPosition(cache=None, frames_seen=0, ends=True, fixed_conditions={})
+
+
 class Network(nn.Module):
     """An `encoder` and a `decoder`, either of which may be absent, and the steps that run them on one chunk."""
 
     arch: Arch
+    # torch types a child of a module as a tensor or any module, and these may be None too.
     encoder: Any
     decoder: Any
     quant_conv: Any
@@ -47,38 +59,33 @@ class Network(nn.Module):
         nn.Module.__init__(self)  # Not super(): in the swap-in, that would build the network of diffusers too.
         self.arch = arch
         self._candidates: tuple[str, ...] = ()
-        self._assumed_statistics: dict[str, Any] = {}
+        self._assumed_statistics: dict[str, object] = {}
         """The config values that are a guess. No file gets them."""
         self._compiled_steps: CompiledSteps | None = None
         self._max_memory: int | None = None
         """The budget of the calls that name none."""
         self._checkpointing = self._offload_borders = False
 
-    def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+    def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **keywords: object) -> Carried:
         """The encoder's raw output for one chunk, and the encoder's next cache. `keywords` are as in `Call.step`."""
         raise NotImplementedError
 
-    def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
+    def _decode_chunk(self, z: FeatureMap, cache: Cache | None, **keywords: object) -> Carried:
         raise NotImplementedError
 
     def _first_entry(self, direction: Direction) -> tuple[str, int]:
-        """The first entry of a half's cache, and how many of the input's pixels one of its own stands for, on each
-        axis.
-        """
+        """The key of the first entry in a half's cache, and the input's side over that entry's side."""
         raise NotImplementedError
 
-    def _conditions(self, direction: Direction, x: Tensor, fixed: Cache, **given: Any) -> dict[str, Tensor]:
+    def _conditions(self, direction: Direction, x: Tensor, fixed: Cache, **given: object) -> dict[str, Tensor]:
         """The step's further inputs, from the call's `timestep` and `generator`, and the `fixed` ones of a stream."""
         if given.get("timestep") is not None:
             raise UsageError("This model's decoder takes no timestep.")
         return {}
 
-    def _step_settings(self) -> Any:
-        """For `Request.settings`."""
+    def _step_settings(self) -> Hashable:
+        """The usual value of `Request.settings`."""
         return None
-
-    def _windows(self, direction: Direction, window: Any) -> Any:
-        raise NotImplementedError
 
     def _statistics(self) -> Statistics | None:
         return self.arch.statistics()
@@ -87,7 +94,7 @@ class Network(nn.Module):
         """For a family that keeps its statistics among the weights."""
         raise NotImplementedError
 
-    def _without_assumed_statistics(self) -> dict[str, Any]:
+    def _without_assumed_statistics(self) -> dict[str, object]:
         """What to write over the config before it is stored. Empty once the user has set other statistics."""
         config, assumed = self._config(), self._assumed_statistics
         is_guess = assumed and all(config.get(key) == value for key, value in assumed.items())
@@ -100,10 +107,11 @@ class Network(nn.Module):
         return self.arch.to_config()
 
     def _channels(self, direction: Direction) -> tuple[int, int]:
-        """Of the input and of the raw output. Users replace the end layers, so those count before the config."""
-        (pixels, latents, output), patch = self.arch.channels, self.arch.stem_factor**2
+        """The channels of the input and of the raw output. Users replace the end layers, so those count first."""
+        pixels, latents, output = self.arch.channels
+        patch = self.arch.stem_factor**2
         first, last = self._end_layers(direction)
-        inputs, outputs = _weight_size(first, 1), _weight_size(last, 0)
+        inputs, outputs = _input_channels(first), _output_channels(last)
         if direction == "encode":
             return inputs // patch or pixels, outputs or latents * (1 + self.arch.variational)
         return inputs or latents, outputs // patch or output
@@ -112,9 +120,13 @@ class Network(nn.Module):
         """The first and the last layer of a pass, or the blocks that begin and end with them."""
         half, quant = (getattr(self, name, None) for name in HALVES[direction])
         first, last = getattr(half, "conv_in", None), getattr(half, "conv_out", None)
-        if quant is None or not _weight_size(quant, 0):
+        if quant is None or not _output_channels(quant):
             return first, last
         return (first, quant) if direction == "encode" else (quant, last)
+
+    def _roots(self, direction: Direction) -> dict[str, nn.Module]:
+        """The modules that a pass runs, by path."""
+        return {name: getattr(self, name) for name in HALVES[direction] if getattr(self, name, None) is not None}
 
     def _call(
         self,
@@ -123,37 +135,30 @@ class Network(nn.Module):
         options: Options,
         x: Tensor | None = None,
         *,
-        clamp: bool = True,
+        extras: Extras = Extras(),  # noqa: B008
         size: Shape = (),
-        cache: Cache | None = None,
-        seen: int = 0,
-        ends: bool = True,
+        position: StreamPosition = _WHOLE_CLIP,
         streams: bool = False,
-        fixed: Mapping[str, Tensor] | None = None,
-        timing: Timing | None = None,
-        settings: Any = None,
-        **given: Any,
-    ) -> "Call":
-        """The pass over `x`, which has or is to be padded to `shape`. Without `x` it can only be explained.
+    ) -> Call:
+        """The pass over `x`, which has or is to be padded to `shape`. Without `x` the call can only be explained.
 
-        Args:
-            size: What the output's last axes are cropped to.
-            seen: The frames that earlier steps of the stream took.
+        `size` and `streams` are as in `Request`.
         """
-        (half, quant), timing, traced = HALVES[direction], timing or self._timing(), is_traced()
+        half = HALVES[direction][0]
         if getattr(self, half) is None:
             raise UsageError(f"This model cannot {direction}: the {half} is absent from its checkpoint.")
-        require_generators(given.get("generator"))
+        require_generators(extras.generator)
         device, dtype = self._placement(direction, x)
-        conditions = {} if x is None else self._conditions(direction, x, dict(fixed or {}), **given)
-        roots = {name: getattr(self, name) for name in (half, quant) if getattr(self, name, None) is not None}
-        layers: Any = None if traced else layers_of(roots)
-        gradients: Any = "needed" if torch.is_grad_enabled() and options.output_dtype != torch.uint8 else "none"
-        if gradients == "needed" and not traced:
-            tensors = (x, *conditions.values(), *(cache or {}).values(), *layers.tensors)
-            if not any(t is not None and t.requires_grad for t in tensors) and not is_transformed():
-                gradients = "possible" if layers.survey.slow_layers else "none"
-        frames = timing.emitted(direction, shape[2], seen, ends) if len(shape) == 5 else 1
+        timing = extras.timing or self._timing()
+        cache = position.cache
+        conditions: dict[str, Tensor] = {}
+        inputs: list[Tensor] = []
+        if x is not None:
+            fixed = dict(position.fixed_conditions)
+            conditions = self._conditions(direction, x, fixed, timestep=extras.timestep, generator=extras.generator)
+            inputs = [x, *conditions.values(), *(cache or {}).values()]
+        snapshot = None if is_traced() else snapshot_of(self._roots(direction))
+        frames = timing.emitted(direction, shape[2], position.frames_seen, position.ends) if len(shape) == 5 else 1
         request = Request(
             arch=self.arch,
             direction=direction,
@@ -163,113 +168,81 @@ class Network(nn.Module):
             emitted_frames=frames,
             output_channels=self._channels(direction)[1],
             size=size,
-            clamp=clamp and self.arch.clamps and direction == "decode",
+            clamp=extras.clamp and self.arch.clamps and direction == "decode",
             dtype=dtype,
             device=device,
             selection=select(device, dtype),
             options=options,
-            gradients=gradients,
-            compiled=self._compiled_steps is not None and not traced and not is_transformed(),
+            gradients=_gradient_need(options, inputs, snapshot),
+            compiled=self._runs_compiled_steps(),
             checkpointing=self._checkpointing,
             offload=self._offload_borders,
-            cache=None if cache is None else tuple([(key, tuple(entry.shape)) for key, entry in cache.items()]),
-            starts=not seen,
-            ends=ends,
+            cache=_shapes_of(cache),
+            starts=not position.frames_seen,
+            ends=position.ends,
             streams=streams,
-            settings=settings or self._step_settings(),
-            most_held=math.inf if traced else _most_held.get(),
+            settings=extras.settings or self._step_settings(),
         )
-        return Call(self, request, conditions, layers)
+        return Call(self, request, conditions, snapshot)
+
+    def _runs_compiled_steps(self) -> bool:
+        return self._compiled_steps is not None and not is_traced() and not is_transformed()
 
     def _placement(self, direction: Direction, x: Tensor | None) -> tuple[torch.device, torch.dtype]:
-        """Where the first layer computes, and in what dtype."""
+        """The device on which the first layer computes, and its dtype."""
         half = getattr(self, HALVES[direction][0])
-        entry = _convolutions(self._end_layers(direction)[0]) or _convolutions(half)
-        given = (torch.device("cpu"), torch.float32) if x is None else (x.device, x.dtype)
-        if not entry:
-            return given
-        layer, hooked = entry[0], [entry[0], half, self]
-        device = None if is_traced() else next(filter(None, map(execution_device, hooked)), None)
-        if device is None:  # Where an unknown hook may move the weights, only the input tells the device.
-            moves = x is not None and (why_called(layer) or "forward" in half.__dict__ or half._forward_pre_hooks)
-            device = given[0] if moves else layer.weight.device
-        dtype = given[1] if x is not None else getattr(self, "dtype", torch.float32)
-        return device, compute_dtype(layer, dtype if dtype.itemsize > 1 else torch.float32, device)
+        convolutions = _convolutions(self._end_layers(direction)[0]) or _convolutions(half)
+        if not convolutions:
+            return (torch.device("cpu"), torch.float32) if x is None else (x.device, x.dtype)
+        layer = convolutions[0]
+        device = self._device_of(layer, half, x)
+        input_dtype = getattr(self, "dtype", torch.float32) if x is None else x.dtype
+        if input_dtype.itemsize == 1:  # A format for storage only.
+            input_dtype = torch.float32
+        return device, compute_dtype(layer, input_dtype, device)
+
+    def _device_of(self, layer: nn.Module, half: nn.Module, x: Tensor | None) -> torch.device:
+        if not is_traced():
+            for module in (layer, half, self):
+                if (device := execution_device(module)) is not None:
+                    return device
+        # Where an unknown hook may move the weights, only the input tells the device.
+        if x is not None and (fallback_reason(layer) or "forward" in half.__dict__ or half._forward_pre_hooks):
+            return x.device
+        return declared_weight(layer).device
 
 
-class Call(NamedTuple):
-    """A request, with the model and the tensors that it is for."""
-
-    model: Network
-    request: Request
-    conditions: dict[str, Tensor]
-    """More inputs of the step, such as a timestep. Their first axis is the batch, or has the length 1."""
-    layers: Layers
-    """None while a compiler or an exporter traces the call."""
-
-    def step(
-        self, x: Any, cache: Cache | None, chunk: Chunk, compiled: bool = False, tiles: int | None = None
-    ) -> tuple[Any, Cache | None]:
-        """The network on one chunk: its output, or None if that has no frames, and the next cache."""
-        steps: Any = self.model._compiled_steps if compiled else STEPS
-        keywords: dict[str, Any] = {"conditions": self.conditions} if self.conditions else {}
-        if chunk.flush_lookahead is not None:
-            keywords["flush_lookahead"] = chunk.flush_lookahead
-        if self.request.arch.tiled:
-            keywords |= {"settings": self.request.settings, "tiles": tiles}
-        return steps[self.request.direction](self.model, self.request.clamp, x, cache, **keywords)
-
-    def of_samples(self, start: int, count: int) -> "Call":
-        count = min(count, self.request.shape[0] - start)
-        conditions = {name: v if len(v) == 1 else v[start : start + count] for name, v in self.conditions.items()}
-        return self._replace(request=self.request.of_samples(count), conditions=conditions)
+def _gradient_need(options: Options, inputs: list[Tensor], snapshot: ModuleSnapshot | None) -> GradientNeed:
+    if not torch.is_grad_enabled() or options.output_dtype == torch.uint8:
+        return "none"
+    if snapshot is None or is_transformed():
+        return "needed"
+    if any(tensor.requires_grad for tensor in (*inputs, *snapshot.tensors)):
+        return "needed"
+    return "possible" if snapshot.survey.slow_layers else "none"
 
 
-@contextlib.contextmanager
-def holding_at_most(size: float) -> Iterator[None]:
-    """For a call that is made of several passes within one budget: `Request.most_held` of the passes inside."""
-    token = _most_held.set(min(size, _most_held.get()))
-    try:
-        yield
-    finally:
-        _most_held.reset(token)
+def _shapes_of(cache: Cache | None) -> tuple[tuple[str, Shape], ...] | None:
+    return None if cache is None else tuple([(key, tuple(entry.shape)) for key, entry in cache.items()])
 
 
-@contextlib.contextmanager
-def _as_part(index: int, count: int) -> Iterator[None]:
-    with _progress.in_part(index, count), holding_at_most(0):
-        yield
-
-
-def as_part(index: int, count: int) -> contextlib.AbstractContextManager[None]:
-    """For a call that is made of `count` passes, such as slices or tiles. They share its budget and its progress."""
-    return contextlib.nullcontext() if count == 1 or is_traced() else _as_part(index, count)
-
-
-def _convolutions(module: nn.Module | None) -> list[Any]:
-    """Those in `module`, without the adapters of a LoRA."""
-    if module is None or isinstance(base_of(module), nn.Conv2d | nn.Conv3d):
-        return [] if module is None else [base_of(module)]
+def _convolutions(module: nn.Module | None) -> list[nn.Conv2d | nn.Conv3d]:
+    """The convolutions in `module`, without the adapters of a LoRA."""
+    if module is None:
+        return []
+    base = base_of(module)
+    if isinstance(base, nn.Conv2d | nn.Conv3d):
+        return [base]
     return [layer for child in module.children() for layer in _convolutions(child)]
 
 
-def _weight_size(module: nn.Module | None, axis: int) -> int:
-    """The inputs (1) of the first convolution in `module`, or the outputs (0) of the last. 0 if there is none."""
-    if not (layers := _convolutions(module)):
-        return 0
-    return layers[0].weight.shape[1] * layers[0].groups if axis else layers[-1].weight.shape[0]
+def _input_channels(module: nn.Module | None) -> int:
+    """The inputs of the first convolution in `module`, or 0 if it has none."""
+    layers = _convolutions(module)
+    return declared_weight(layers[0]).shape[1] * layers[0].groups if layers else 0
 
 
-def _encode_step(model: Network, clamp: bool, x: Any, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
-    y, cache = model._encode_chunk(entering(x), cache, **keywords)
-    return computed(y), cache
-
-
-def _decode_step(model: Network, clamp: bool, z: Any, cache: Cache | None, **keywords: Any) -> tuple[Any, Cache | None]:
-    y, cache = model._decode_chunk(entering(z), cache, **keywords)
-    if y.ndim == 5 and not y.shape[2]:
-        return None, cache
-    return computed(mapped(lambda band: band.clamp(-1, 1), y) if clamp else y), cache
-
-
-STEPS: dict[str, Any] = {"encode": _encode_step, "decode": _decode_step}
+def _output_channels(module: nn.Module | None) -> int:
+    """The outputs of the last convolution in `module`, or 0 if it has none."""
+    layers = _convolutions(module)
+    return declared_weight(layers[-1]).shape[0] if layers else 0

@@ -5,12 +5,13 @@ import torch.distributed as dist
 
 from .._bands.borders import Borders
 from .._chunking import Chunk
-from .model import Call
+from .call import Call
 from .request import Request
 
 
 def borders_of(request: Request) -> Borders:
-    group, latent_rows = request.options.group, request.latent_sides[0]
+    group = request.options.group
+    latent_rows = request.latent_sides[0]
     # With fewer latent rows than devices there is nothing to share out, and each computes the whole.
     if group is None or dist.get_world_size(group) > latent_rows:
         return Borders(latent_rows)
@@ -21,7 +22,8 @@ def in_lockstep(call: Call, chunks: list[Chunk]) -> list[Chunk]:
     """Blocks sharded by FSDP communicate in every chunk, so a rank with a short clip runs spare ones and crops them."""
     if not (dist.is_available() and dist.is_initialized()):
         return chunks
-    request, meshes = call.request, [t.device_mesh for t in call.layers.tensors if hasattr(t, "device_mesh")]
+    request = call.request
+    meshes = [tensor.device_mesh for tensor in call.layers.tensors if hasattr(tensor, "device_mesh")]
     if not meshes:
         return chunks
     if request.timing.delay(request.direction):  # Later frames would change the earlier ones, so all run one chunk.

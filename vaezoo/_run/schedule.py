@@ -15,9 +15,11 @@ def forward_runs(chunks: int, snapshots: int) -> int:
 
 def borders_to_keep(chunks: int, snapshots: int) -> list[int]:
     """On the way to the last of `chunks`: after how many of them to take each snapshot, for the fewest runs."""
-    borders, done = list[int](), 0
+    borders: list[int] = []
+    done = 0
     for free in range(snapshots, 0, -1):
-        if (left := chunks - done) <= 2:
+        left = chunks - done
+        if left <= 2:
             break
         # The chunks before a snapshot are reversed last, when that snapshot is free again.
         done += min(range(1, left - 1), key=lambda n: n + forward_runs(left - n, free - 1) + forward_runs(n, free))

@@ -21,10 +21,11 @@ from .._errors import BudgetError, CheckpointError
 from .._kernels import devices
 from .._kernels.select import select
 from .._progress import TOTAL, progress
+from .._run.call import Call
 from .._run.explain import explain
-from .._run.model import Call
-from .._run.plan import HEADROOM, choose
-from .._run.request import Options
+from .._run.limits import HEADROOM
+from .._run.options import Options
+from .._run.plan import choose
 from ._weights import Weights
 
 COMFORT = 1.5

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._errors import CheckpointError, UsageError
 from .._ops.ordinary import has_own_hooks
-from .._run.request import parse_bytes
+from .._run.options import parse_bytes
 from ._model import Served
 
 _PATCHES = ("patches", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "wrappers")

@@ -15,6 +15,7 @@ from .._errors import UsageError
 from .._latents import Posterior
 from .._loading import computing_device, floating_dtype, load, shareable_name
 from .._run.model import HALVES
+from .._run.temporal_tiles import checked_window
 from . import _fingerprints
 from ._latent_files import Header
 
@@ -63,7 +64,7 @@ class Codec:
         self.device = self.vae.device
         self.window = window or self.vae.arch.usual_window
         if self.window:
-            self.vae._windows("encode", self.window)
+            checked_window(self.vae.arch, self.window)
         self._options: dict[str, Any] = {"max_memory": budget, "output_device": "cpu"}
 
     def encoder_fingerprint(self, dtype: torch.dtype) -> str:

@@ -18,7 +18,7 @@ from huggingface_hub.utils import tqdm
 from .._atomic import naming_write_errors, replacing
 from .._errors import CheckpointError
 from .._overwriting import check_outputs, location_id
-from .._run.request import parse_bytes
+from .._run.options import parse_bytes
 from . import _latent_files
 from ._dataset import LatentDataset
 from ._folders import latent_files_below

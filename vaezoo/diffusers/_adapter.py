@@ -1,6 +1,7 @@
 """diffusers' calls and switches, on top of any of our models."""
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -20,8 +21,8 @@ from .._chunking import Direction
 from .._errors import ShapeError, UsageError
 from .._latents import Statistics
 from .._ops.offloading import is_group_offloaded
-from .._run.model import as_part
-from .._run.request import Options, parse_bytes
+from .._progress import in_part
+from .._run.options import Extras, Options, parse_bytes
 from ._deriving import EqualToTheirs
 from ._outputs import Reconstruction
 from ._single_file import from_single_file
@@ -58,12 +59,12 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
 
     @apply_forward_hook
     def encode(self, x: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
-        return self._encoded(self._sliced(self._encode, self._accepted(x)), return_dict)
+        return self._encoded(self._sliced("encode", self._accepted(x)), return_dict)
 
     @apply_forward_hook
     def decode(self, z: Tensor, return_dict: bool = True) -> Any:  # type: ignore[override]
         self._latents(z)
-        return decoded(self._sliced(self._decode, z), return_dict)
+        return decoded(self._sliced("decode", z), return_dict)
 
     def forward(  # type: ignore[override]
         self,
@@ -135,8 +136,16 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
         return decoded(self._run("decode", z), return_dict)
 
     def _encode_for_decoding(self, x: Tensor, *arguments: Any) -> Any:
-        with self._sharing_budget(x, Options(self._max_memory)):
+        shared = self._shared_with_decoder(x, Options(self._max_memory))
+        if shared is None:
             return self.encode(x, *arguments)
+        return self._encode_within(shared.saved_activation_limit, x, *arguments)
+
+    @apply_forward_hook
+    def _encode_within(self, saved_activation_limit: float, x: Tensor, *arguments: Any) -> Any:
+        """As `encode`, but it keeps no more than that for its backward pass."""
+        moments = self._sliced("encode", self._accepted(x), *arguments, saved_activation_limit=saved_activation_limit)
+        return self._encoded(moments, return_dict=True)
 
     def _reconstructed(self, encoded: Any, samples: bool, return_dict: bool, generator: Any, *decoding: Any) -> Any:
         posterior = encoded.latent_dist
@@ -174,21 +183,52 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
             raise ShapeError(f"A clip must have 1 + {self.temporal_factor}k frames, not {x.shape[2]}.")
         return x
 
-    def _sliced(self, run: Callable[[Tensor], Any], x: Tensor) -> Tensor:
-        """`run` gives a tensor or a `DecoderOutput`."""
+    def _sliced(self, direction: Direction, x: Tensor, *arguments: Any, **how: Any) -> Tensor:
+        """The pass over `x`, one sample at a time if slicing is on.
+
+        Args:
+            arguments: Those of `_encode` or `_decode` after the input. A tensor has one entry for each sample.
+            how: Keywords of `_whole`. diffusers' signatures of `_encode` and `_decode` have no place for them.
+        """
         slices, parts = x.split(1) if self.use_slicing else [x], []
+        how = self._as_one_of(len(slices), how)
         for index, one in enumerate(slices):
-            with as_part(index, len(slices)):
-                y = run(one)
+            own: Any = [a[index : index + 1] if self.use_slicing and isinstance(a, Tensor) else a for a in arguments]
+            with in_part(index, len(slices)):
+                if how:
+                    y = self._run(direction, one, **self._how_of(direction, *own), **how)
+                else:
+                    y = self._encode(one, *own) if direction == "encode" else self._decode(one, *own)
             parts.append(y if isinstance(y, Tensor) else y[0])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _how_of(self, direction: Direction, *arguments: Any) -> dict[str, Any]:
+        """The arguments of `_encode` or `_decode` after the input, as keywords of `_whole`."""
+        return {}
+
+    def _as_one_of(self, passes: int, how: dict[str, Any]) -> dict[str, Any]:
+        """`how` for one of the slices, tiles or windows of a call. They share its budget, so none keeps activations."""
+        if passes == 1 or self._max_memory is None:
+            return how
+        return how | {"saved_activation_limit": 0}
 
     def _run(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
         tiling = self.use_tiling and any(n > most for n, most in zip(x.shape[-2:], self._thresholds(direction)))
         return (self._tiled if tiling else self._whole)(direction, x, **how)
 
-    def _whole(self, direction: Direction, x: Tensor, window: Any = None, **how: Any) -> Tensor:
-        return self._pass(direction, x, tuple(x.shape), Options(self._max_memory, window=window), **how)
+    def _whole(
+        self,
+        direction: Direction,
+        x: Tensor,
+        window: Any = None,
+        saved_activation_limit: float = math.inf,
+        **extras: Any,
+    ) -> Tensor:
+        options = Options(self._max_memory, window=window, saved_activation_limit=saved_activation_limit)
+        return self._pass(direction, x, self._padded_shape(direction, x), options, extras=Extras(**extras))
+
+    def _padded_shape(self, direction: Direction, x: Tensor) -> tuple[int, ...]:
+        return tuple(x.shape)
 
     def _tiled(self, direction: Direction, x: Tensor, clamp: bool = True, **how: Any) -> Tensor:
         factor, encoding = self.arch.spatial_factor, direction == "encode"
@@ -196,10 +236,10 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
         whole_latents = self._side_multiple() > 1 and self.arch.variational
         down, across = (grid.repaired(direction, factor, whole_latents) for grid in self._grids(direction))
 
-        def run(tile: Tensor) -> Tensor:
+        def run(tile: Tensor, tile_count: int) -> Tensor:
             if encoding and not self.arch.variational:
                 tile = torch.nn.functional.pad(tile, (0, -tile.shape[-1] % factor, 0, -tile.shape[-2] % factor))
-            return self._whole(direction, tile, clamp=False, **how)
+            return self._whole(direction, tile, clamp=False, **self._as_one_of(tile_count, how))
 
         y = tiled(run, x, down, across, factor if encoding else 1, self._thinnest_tile(direction))
         if encoding:

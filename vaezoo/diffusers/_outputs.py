@@ -4,8 +4,8 @@ from typing import Any
 
 from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
 from torch import Tensor
-from torch.utils import _pytree
 
+from .._kernels.torch_private import forget_pytree_rule, pytree
 from .._latents import posterior_of
 
 
@@ -53,8 +53,8 @@ class PointReconstruction(Reconstruction):
 
 def _register(kind: type[Reconstruction]) -> None:
     """Replace the pytree rule that diffusers gives every output class, which sees only the keys."""
-    _pytree._deregister_pytree_node(kind)
-    _pytree.register_pytree_node(
+    forget_pytree_rule(kind)
+    pytree.register_pytree_node(
         kind,
         lambda result: ([result.sample, result.moments], None),
         lambda leaves, _: kind(dict(zip(("sample", "moments"), leaves))),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._chunking import Direction
-from .._run.windows import Windows
+from .._run.temporal_tiles import TemporalTiles, Window
 from ._adapter import Adapter
 from ._tiling import Grid
 
@@ -83,16 +83,21 @@ class Windowed(Strided):
         if x.ndim != 5 or not self._uses_windows(direction):
             return one_window(direction, x, **how)
         grid = Grid.of_stride(direction, self.tile_sample_min_num_frames, self.tile_sample_stride_num_frames, factor)
-        windows = Windows(
-            *grid.repaired(direction, factor, False)[:4], direction == "decode" and self._decoded_windows_drop_last
-        )
+        drops_last = direction == "decode" and self._decoded_windows_drop_last
+        tiles = TemporalTiles(*grid.repaired(direction, factor, False)[:4], drops_last)
         if self.arch.usual_window and not self.use_tiling and self._max_memory is not None:
             # Only the native call counts what blending holds.
             scale = factor if direction == "decode" else 1
-            return self._whole(direction, x, window=(windows.size * scale // factor * factor, windows.stride * scale))
-        spans = windows.spans(x.shape[2])
-        parts = windows.finished(lambda span: one_window(direction, x.narrow(2, span.start, span.frames), **how), spans)
-        return torch.cat([y for y, _ in parts], 2)
+            return self._whole(
+                direction, x, window=(tiles.size * scale // factor * factor, tiles.stride * scale), **how
+            )
+        windows = tiles.windows(x.shape[2])
+
+        def run(window: Window) -> Tensor:
+            frames = x.narrow(2, window.start, window.frames)
+            return one_window(direction, frames, **self._as_one_of(len(windows), how))
+
+        return torch.cat([y for y, _ in tiles.blended(run, windows)], 2)
 
 
 def refresh_latent_tiles(vae: Adapter) -> None:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from .._chunking import Direction
-from .._run.model import as_part
-from .._run.windows import blended
+from .._progress import in_part
+from .._run.temporal_tiles import blended
+
+RunTile = Callable[[Tensor, int], Tensor]
+"""Takes a tile, and the number of tiles that share the call's budget."""
 
 
 class Grid(NamedTuple):
@@ -48,7 +51,7 @@ class Grid(NamedTuple):
         return Grid(tile * inputs, stride * inputs, (tile - stride) * outputs, stride * outputs, self.grain)
 
 
-def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, smallest: int, thinnest: int) -> Tensor:
+def tiled(fn: RunTile, x: Tensor, down: Grid, across: Grid, smallest: int, thinnest: int) -> Tensor:
     """`fn` on each tile of at least `smallest` lines, blended with the finished ones above and to the left.
 
     A last tile of fewer than `thinnest` lines borrows those before it.
@@ -60,8 +63,8 @@ def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, s
         finished: list[Tensor] = []
         for j, left in enumerate(lefts):
             y0, x0 = (max(0, min(start, side - thinnest)) for start, side in zip((top, left), x.shape[-2:]))
-            with as_part(i * len(lefts) + j, len(tops) * len(lefts)):
-                tile = fn(x[..., y0 : top + down.tile, x0 : left + across.tile])
+            with in_part(i * len(lefts) + j, len(tops) * len(lefts)):
+                tile = fn(x[..., y0 : top + down.tile, x0 : left + across.tile], len(tops) * len(lefts))
             tile = tile[..., (top - y0) * down.keep // down.stride :, (left - x0) * across.keep // across.stride :]
             if above:
                 tile = blended(above[j], tile, down.blend, -2, down.grain)
@@ -71,13 +74,13 @@ def tiled(fn: Callable[[Tensor], Tensor], x: Tensor, down: Grid, across: Grid, s
     return torch.cat(rows, -2)
 
 
-def overlaid(fn: Callable[[Tensor], Tensor], x: Tensor, tile: int, overlap: int, scale: float) -> Tensor:
+def overlaid(fn: RunTile, x: Tensor, tile: int, overlap: int, scale: float) -> Tensor:
     """The tiny autoencoder's tiles: each result fades in over what is there. `fn` multiplies the sides by `scale`."""
     out: Any = None
     corners = list(itertools.product(*(range(0, side, tile - overlap) for side in x.shape[-2:])))
     for index, (top, left) in enumerate(corners):
-        with as_part(index, len(corners)):
-            y = fn(x[..., top : top + tile, left : left + tile])
+        with in_part(index, len(corners)):
+            y = fn(x[..., top : top + tile, left : left + tile], len(corners))
         out = y.new_zeros(*y.shape[:-2], *(math.ceil(side * scale) for side in x.shape[-2:])) if out is None else out
         ramp = (torch.arange(max(y.shape[-2:]), device=y.device) / max(int(overlap * scale) - 1, 1)).clamp_max(1)
         rows, columns = (

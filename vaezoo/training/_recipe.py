@@ -17,6 +17,7 @@ from tqdm import tqdm
 from .._atomic import sweep
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError, MediaError, PrecisionError, UsageError
+from .._kernels.torch_private import keeping_compiled_buffers
 from .._loading import create, load
 from .._run.model import HALVES
 from .._saving import save
@@ -192,7 +193,7 @@ class Run:
                 if not synchronises and isinstance(module, nn.parallel.DistributedDataParallel):
                     stack.enter_context(module.no_sync())
             if self.args.compile and self.args.adversarial:  # The balance goes backward through the graph twice more.
-                stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
+                stack.enter_context(keeping_compiled_buffers())
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.args.bf16):
                 # The clamp would stop the gradient of every pixel that overshoots.
                 y, posterior = self._model(x, sample_posterior=True, clamp=False, max_memory=self.args.max_memory)

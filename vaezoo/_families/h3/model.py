@@ -31,7 +31,7 @@ from ..._ops import (
 )
 from ..._ops.blocks import recompute
 from ..._ops.maps import computed
-from ..._run.windows import blended
+from ..._run.temporal_tiles import blended
 from ..framewise import Downsample, Stage
 from .tiles import Tiles, over_tiles
 from .timing import CLIP, CLIP_LATENTS, TAIL, TAIL_LATENTS, WINDOW
@@ -102,7 +102,8 @@ class H3(Autoencoder):
             return mapped(lambda band: band[:, :, 0], y, shape=(*y.shape[:2], *y.shape[3:]))
         # The first frame follows zeros, so 2-D kernels do for it. The later ones go four at a time if memory is short.
         frames, parts = x.shape[2], []
-        ends = [frames] if frames == 1 or torch.is_grad_enabled() else range(1, frames + 1, 4 if lean else frames - 1)
+        is_one_piece = frames == 1 or (torch.is_grad_enabled() and not lean)
+        ends = [frames] if is_one_piece else range(1, frames + 1, 4 if lean else frames - 1)
         cache: Cache | None = {} if len(ends) > 1 else None
         for start, end in zip([0, *ends], ends):
             y, cache = run_with_cache(self.encoder, section(x, 2, start, end), cache=cache)
@@ -165,7 +166,7 @@ class H3(Autoencoder):
     ) -> FeatureMap:
         """Without a number of `tiles` for a batch, autograd or a tracer follows the pass."""
         arch, half = self.arch, self.encoder if direction == "encode" else self.decoder
-        if tiles is None and torch.is_grad_enabled() and (half.checkpointing or scope.current().checkpoints):
+        if tiles in (None, 1) and torch.is_grad_enabled() and (half.checkpointing or scope.current().checkpoints):
             network, tiles = functools.partial(_recomputed, network), 1
         area = math.prod([min(n, side * arch.spatial_factor) for n, side in zip(settings.tiles.size, x.shape[-2:])])
         per_token = 2 * arch.decoder_ffn_mult * arch.width / arch.spatial_factor**2

@@ -11,7 +11,7 @@ from ..._bands.graph import LazyMap
 from ..._errors import UsageError
 from ..._ops import FeatureMap
 from ..._ops.maps import computed, entering, graph_of
-from ..._run.windows import blended
+from ..._run.temporal_tiles import blended
 
 
 class Tiles(NamedTuple):

@@ -94,6 +94,8 @@ class FeedForward(Block):
 
 
 class TransformerBlock(Block):
+    own_weights = ("scale1", "scale2")
+
     def __init__(self, arch: Any) -> None:
         super().__init__()
         self.norm1, self.norm2 = (RMSNorm(arch.width, arch.decoder_norm_eps, bias=False) for _ in range(2))
@@ -117,6 +119,8 @@ def _added(x: FeatureMap, y: FeatureMap, scale: Tensor) -> FeatureMap:
 
 
 class Decoder(Block):
+    own_weights = ("register_tokens",)
+
     def __init__(self, arch: Any) -> None:
         super().__init__()
         self.arch, width = arch, arch.width

@@ -31,6 +31,7 @@ from ..._ops import (
     unfold,
     with_history,
 )
+from ..._ops.calling import invoke
 from ..._ops.linear import linear_of_vectors
 from ..layers import CausalConv, Pointwise
 
@@ -63,7 +64,7 @@ class Embedder(Block):
         half = TIMESTEP_FEATURES // 2
         frequencies = torch.exp(torch.arange(half, device=timestep.device) * (-math.log(10000) / half))
         angles = timestep.float()[:, None] * frequencies
-        return self.timestep_embedder(torch.cat([angles.cos(), angles.sin()], 1).to(timestep.dtype))
+        return invoke(self.timestep_embedder, torch.cat([angles.cos(), angles.sin()], 1).to(timestep.dtype))
 
 
 class _Perceptron(Block):
@@ -72,7 +73,7 @@ class _Perceptron(Block):
         self.linear_1, self.act, self.linear_2 = nn.Linear(TIMESTEP_FEATURES, size), nn.SiLU(), nn.Linear(size, size)
 
     def forward(self, features: Tensor) -> Tensor:
-        return linear_of_vectors(self.linear_2, self.act(linear_of_vectors(self.linear_1, features)))
+        return linear_of_vectors(self.linear_2, invoke(self.act, linear_of_vectors(self.linear_1, features)))
 
 
 def modulations(table: Tensor | None, embedding: Tensor | None) -> list[dict[str, Any]]:
@@ -84,6 +85,7 @@ def modulations(table: Tensor | None, embedding: Tensor | None) -> list[dict[str
 
 
 class Residual(Block):
+    own_weights = ("per_channel_scale1", "per_channel_scale2", "scale_shift_table")
     noise_number = 0
     """Of its first map of noise, among the decoder's."""
 

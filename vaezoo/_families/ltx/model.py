@@ -27,7 +27,8 @@ from ..._ops import (
     run_with_cache,
     unfold,
 )
-from ..._run.stream import FIXED
+from ..._ops.calling import invoke
+from ..._run.steps import FIXED
 from .blocks import Conv, Downsample, Embedder, Residual, Upsample, modulations, pixel_norm
 from .config import CELLS, DecoderStage, EncoderStage
 from .timing import TO_THE_END, Lookahead
@@ -83,7 +84,7 @@ class UpStage(Block):
         flush_lookahead: int | None = None,
     ) -> Carried:
         carry = Carry(self, cache)
-        embedding = None if timestep is None or self.time_embedder is None else self.time_embedder(timestep)
+        embedding = None if timestep is None or self.time_embedder is None else invoke(self.time_embedder, timestep)
         x = carry.block(self.conv_in, x, None, noise, flush_lookahead=flush_lookahead)
         x = carry.block(self.upsamplers, x, flush_lookahead=flush_lookahead)
         for number in range(len(self.resnets)):  # One at a time, so that the upsampler's result is freed.
@@ -129,6 +130,8 @@ class Encoder(Block):
 
 
 class Decoder(Block):
+    own_weights = ("timestep_scale_multiplier", "scale_shift_table")
+
     def __init__(self, arch: Any) -> None:
         super().__init__()
         stages, border, timed = arch.structure().decoder, arch.border("decode"), arch.timestep_conditioning
@@ -183,7 +186,7 @@ class Decoder(Block):
         )
         if timestep is not None and self.time_embedder is not None and self.timestep_scale_multiplier is not None:
             timestep = timestep * self.timestep_scale_multiplier.to(timestep)
-            embedding = self.time_embedder(timestep)
+            embedding = invoke(self.time_embedder, timestep)
         x = carry.block(self.conv_in, z, flush_lookahead=flush_lookahead)
         for child in (self.mid_block, self.up_blocks):
             x = carry.block(child, x, timestep, noise, flush_lookahead=flush_lookahead)
@@ -212,12 +215,12 @@ class LTX(Autoencoder):
         self.register_buffer("latents_mean", torch.zeros(arch.latent_channels))
         self.register_buffer("latents_std", torch.ones(arch.latent_channels))
 
-    def _encode_chunk(
+    def _encode_chunk(  # type: ignore[override]
         self, x: FeatureMap, cache: Cache | None, flush_lookahead: int | None = None, **_: Any
     ) -> Carried:
         return run_with_cache(self.encoder, x, cache=cache, flush_lookahead=flush_lookahead)
 
-    def _decode_chunk(
+    def _decode_chunk(  # type: ignore[override]
         self, z: FeatureMap, cache: Cache | None, flush_lookahead: int | None = None, conditions: Any = None, **_: Any
     ) -> Carried:
         conditions = conditions or {}

@@ -93,7 +93,7 @@ class Upsample(Block):
     def _merges(self, x: FeatureMap) -> bool:
         """A CPU's kernels save more on the plain form."""
         layers = (self.upscale_conv, self.conv)
-        if is_traced() or backend_of(x).band_bytes is not None or self.conv.__dict__.get("padding_mode") != "zeros":
+        if is_traced() or backend_of(x).prefers_bands or self.conv.__dict__.get("padding_mode") != "zeros":
             return False
         is_plain = all(
             base_of(layer) is layer and stands_in_for(layer, x) and not is_offloaded(layer) for layer in layers

@@ -16,7 +16,7 @@ from ..._ops import (
     Block,
     Cell,
     FeatureMap,
-    Layers,
+    LayerSequence,
     activate,
     activation_layer,
     checkpointed,
@@ -132,8 +132,10 @@ def conv3x3(inputs: int, outputs: int, stride: int = 1, bias: bool = True) -> nn
     return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=bias)
 
 
-def branch(inputs: int, width: int, activation: Callable[[], nn.Module]) -> Layers:
-    return Layers(conv3x3(inputs, width), activation(), conv3x3(width, width), activation(), conv3x3(width, width))
+def branch(inputs: int, width: int, activation: Callable[[], nn.Module]) -> LayerSequence:
+    return LayerSequence(
+        conv3x3(inputs, width), activation(), conv3x3(width, width), activation(), conv3x3(width, width)
+    )
 
 
 def to_unit_range(x: FeatureMap) -> FeatureMap:
@@ -217,7 +219,7 @@ def _decoder_layers(arch: TAESDArch | VariantArch) -> list[nn.Module]:
 class Encoder(Block):
     def __init__(self, arch: TAESDArch | VariantArch) -> None:
         super().__init__()
-        self.layers = Layers(*_encoder_layers(arch))
+        self.layers = LayerSequence(*_encoder_layers(arch))
 
     @entry_point
     def forward(self, x: FeatureMap) -> FeatureMap:
@@ -227,7 +229,7 @@ class Encoder(Block):
 class Decoder(Block):
     def __init__(self, arch: TAESDArch | VariantArch) -> None:
         super().__init__()
-        self.layers = Layers(*_decoder_layers(arch))
+        self.layers = LayerSequence(*_decoder_layers(arch))
 
     @entry_point
     def forward(self, z: FeatureMap) -> FeatureMap:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..convolution import ConvBand, ConvKernel, ConvSpec, Pad
 from ..tensors import is_eager, needs_grad, without_autocast
 from ..torch.padding import doubled, zero_padded
+from ..torch_private import onednn_linear
 from . import processor
 
 FEW_PIXELS = 64
@@ -21,9 +22,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`."""
     if _avoids_mkl(x, weight, bias):
         if x.ndim > 2 or x.stride(1) == 1:
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return onednn_linear(x, weight, bias)
         # oneDNN would copy a transposed left factor, but takes a transposed right one as it is.
-        y = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
+        y = onednn_linear(weight, x, None).T.contiguous()
         return y if bias is None else y.add_(bias)
     if x.shape[:-1].numel() > FEW_PIXELS:
         return F.linear(x, weight, bias)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import torch_private
 from ..convolution import ConvBand, ConvSpec
 from ..torch.convolution import DirectConv
 
@@ -33,7 +34,7 @@ class PackedConv(ChannelsLastConv):
     @staticmethod
     def suits(spec: ConvSpec, dtype: torch.dtype) -> bool:
         packable = spec.device.type == "cpu" and dtype != torch.float64 and torch.backends.mkldnn.is_available()
-        if dtype.itemsize < 4 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if dtype.itemsize < 4 and not torch_private.onednn_has_bfloat16():
             return False
         # Half precision multiplies so fast that a copy for each band shows, even within one call.
         worthwhile = spec.prepacked or (dtype == torch.bfloat16 and spec.banded and not spec.needs_grad)
@@ -51,11 +52,8 @@ class PackedConv(ChannelsLastConv):
                 list(weight.by_shape)[: 1 - self.SHAPES or None] if self.spec.prepacked else list(weight.by_shape)
             ):
                 weight.by_shape.pop(oldest, None)
-            packed = weight.by_shape[key] = torch.ops.mkldnn._reorder_convolution_weight(
-                weight.plain, *geometry, x.shape
-            )
-        # The operator that Inductor emits for frozen weights. `F.conv2d` would copy them again.
-        return torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *geometry, "none", [], "")
+            packed = weight.by_shape[key] = torch_private.onednn_packed(weight.plain, geometry, x.shape)
+        return torch_private.onednn_convolution(x, packed, bias, geometry)
 
     def prepared_bytes(self) -> int:
         return super().prepared_bytes() + self.weight_bytes

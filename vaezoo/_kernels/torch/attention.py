@@ -14,12 +14,12 @@ from ..tensors import (
     channels_second,
     is_eager,
     is_traced,
-    is_transformed,
     split_axis,
     wide_dtype,
     without_autocast,
     written,
 )
+from ..torch_private import is_transformed
 
 MAX_SCORES = 1 << 26
 """Where torch may build the matrix of scores, queries are taken in groups that keep it to this many elements."""

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..tensors import (
     at_least_fp32,
     is_traced,
-    is_transformed,
     may_overwrite,
     per_channel,
     split_axis,
@@ -18,6 +17,7 @@ from ..tensors import (
     without_autocast,
     written,
 )
+from ..torch_private import is_transformed
 from .elementwise import activated, summed
 
 MIN_LENGTH = 1e-12

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..devices import is_out_of_memory
 from ..interface import KernelError
-from ..replay import as_one_call, is_watched
+from ..replay import as_one_call
 from ..tensors import is_channels_last, to_channels_last
+from ..torch_private import is_watched
 
 Launcher = TypeVar("Launcher", bound=Callable[..., None])
 

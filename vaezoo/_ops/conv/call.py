@@ -15,14 +15,14 @@ from ..._kernels.torch.padding import History, Modes
 from .. import packing, scope, weights
 from ..maps import FeatureMap, backend_of, graph_of
 from ..offloading import is_offloaded
-from ..ordinary import LayerError
+from ..ordinary import LayerError, declared_weight
 
 
 def has_known_geometry(layer: Any) -> bool:
     """True for a convolution that treats rows and columns alike, is not dilated, and does not pad in time."""
     if not isinstance(layer, nn.Conv2d | nn.Conv3d) or isinstance(layer.padding, str):
         return False
-    kernel, stride, padding = layer.weight.shape, layer.stride, layer.padding
+    kernel, stride, padding = declared_weight(layer).shape, layer.stride, layer.padding
     square = kernel[-1] == kernel[-2] and stride[-1] == stride[-2] and padding[-1] == padding[-2]
     return square and max(layer.dilation) == 1 and not any(padding[:-2]) and stride[-1] + padding[-1] <= kernel[-1]
 
@@ -41,7 +41,7 @@ class ConvCall(NamedTuple):
     @property
     def weight_shape(self) -> tuple[int, ...]:
         """As the kernel gets it: without a time axis, unless it really spans frames."""
-        shape = tuple(self.layer.weight.shape)
+        shape = tuple(declared_weight(self.layer).shape)
         spans = len(shape) == 5 and self.lone_frame is None and (shape[2] > 1 or self.layer.stride[0] > 1)
         return shape if spans else (*shape[:2], *shape[-2:])
 
@@ -102,7 +102,7 @@ class ConvCall(NamedTuple):
 
     @property
     def _is_trainable(self) -> bool:
-        return any(p.requires_grad for p in self.layer.parameters())
+        return any(weight is not None and weight.requires_grad for weight in (self.layer.weight, self.layer.bias))
 
     def prepared(self, kernel: ConvKernel, weight: Tensor) -> Any:
         """The layer's `weight` as `kernel` takes it."""

@@ -16,7 +16,7 @@ from ..cells import Cell, unfold
 from ..linear import is_readable
 from ..maps import FeatureMap, backend_of, cast, computed, graph_of, is_dry
 from ..offloading import is_offloaded
-from ..ordinary import adapters_of, base_of, is_ordinary
+from ..ordinary import adapters_of, base_of, declared_weight, is_ordinary
 from ..pending import Pending
 from .banded import record
 from .call import ConvCall, has_known_geometry
@@ -71,9 +71,6 @@ class _Computed:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
-    def parameters(self) -> list[Tensor]:
-        return [self.weight]
-
 
 def conv_with(weight: Tensor, x: FeatureMap, pad: Pad) -> FeatureMap:
     """A 3-D convolution without a bias, with zeros around each frame and none in time."""
@@ -94,7 +91,7 @@ def stands_in_for(layer: nn.Module, x: FeatureMap) -> bool:
 
 
 def _merges_upsampling(layer: Any, pad: tuple[int, int]) -> bool:
-    keeps_size = layer.weight.shape[-1] == 3 and pad[0] == pad[1] and pad[0] + layer.padding[-1] == 1
+    keeps_size = declared_weight(layer).shape[-1] == 3 and pad[0] == pad[1] and pad[0] + layer.padding[-1] == 1
     return keeps_size and layer.groups == 1 and max(layer.stride) == 1
 
 
@@ -105,7 +102,7 @@ def _outweighs(upsampler: Any, x: FeatureMap) -> bool:
     """
     if is_traced() or not backend_of(x).fuses or packing.packs(upsampler):
         return False
-    return upsampler.weight.numel() > max(5 * math.prod(x.shape), LIGHT_WEIGHT)
+    return declared_weight(upsampler).numel() > max(5 * math.prod(x.shape), LIGHT_WEIGHT)
 
 
 def _geometry(layer: Any, extra: Pad, mode: str, upsample: bool, lone_frame: History | None) -> ConvCall | None:

@@ -1,5 +1,6 @@
 """A convolution layer that has to be called as it is."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..._kernels.tensors import from_frames, to_frames
 from ..._kernels.torch.padding import Modes, doubled, padded, zero_padded
 from ..calling import Invoke, call, invoke_on_band, may_split
 from ..maps import FeatureMap, computed, graph_of, like
+from ..ordinary import declared_weight
 from .banded import band_modes, window_pad
 from .call import ConvCall
 
@@ -42,7 +44,8 @@ def _on_clips(invoke: Invoke, layer: nn.Module, x: Tensor) -> Tensor:
 
 def _in_bands(layer: nn.Module, x: LazyMap, geometry: ConvCall, dtype: torch.dtype) -> LazyMap:
     shape, field, row_bytes = geometry.output_shape(x.shape, geometry.pad), geometry.field, x.row_bytes
-    taps = geometry.layer.weight[0, 0].numel()
+    weight = declared_weight(geometry.layer)
+    taps, weight_bytes = math.prod(weight.shape[2:]), weight.nbytes
 
     def convolve(window: Window, band: Tensor) -> Tensor:
         pad = window_pad(geometry, window)
@@ -54,7 +57,7 @@ def _in_bands(layer: nn.Module, x: LazyMap, geometry: ConvCall, dtype: torch.dty
         """torch may unfold the input, and the layer runs twice."""
         low, high = field.rows(window.start, window.stop)
         read = (high - low + 2) * row_bytes * field.up**2
-        return (3 + taps) * read + 3 * read * shape[1] / x.shape[1] + 2 * geometry.layer.weight.nbytes
+        return (3 + taps) * read + 3 * read * shape[1] / x.shape[1] + 2 * weight_bytes
 
     return LazyMap(x.graph, shape, dtype, Operation(lambda: convolve, workspace, tile_rows=1), ((x, field),))
 

@@ -11,7 +11,6 @@ from ..._families.h3 import model as h3
 from ..._families.h3 import timing
 from ..._families.h3.config import H3Arch, H3ImageArch, PH3ImageArch
 from ..._families.h3.tiles import Tiles
-from ..._run.request import Options
 from .._adapter import DIRECT, Adapter
 from .._attention import AttentionSwitches
 from .._deriving import constructor, theirs
@@ -74,14 +73,18 @@ class _H3(Adapter, AttentionSwitches, h3.H3):  # type: ignore[misc]
         return self.spatial_factor
 
     def _run(self, direction: Direction, x: Tensor, **how: Any) -> Tensor:
-        shape = tuple(x.shape)
+        if direction == "encode" and x.ndim == 5:
+            frames = self._padded_shape(direction, x)[2]
+            if frames < x.shape[2]:
+                message = f"Only the first {frames} of {x.shape[2]} frames are encoded. Give 17n + 5."
+                warnings.warn(message, stacklevel=2)
+            x = x[:, :, :frames]
+        return self._whole(direction, x, settings=self._step_settings()._replace(maps_pixels=False), **how)
+
+    def _padded_shape(self, direction: Direction, x: Tensor) -> tuple[int, ...]:
         if direction == "encode" and self.causal and x.ndim == 5:
-            frames = self.arch.timing.as_in_the_reference(shape[2])
-            if frames < shape[2]:
-                warnings.warn(f"Only the first {frames} of {shape[2]} frames are encoded. Give 17n + 5.", stacklevel=2)
-            x, shape = x[:, :, :frames], (*shape[:2], frames, *shape[3:])
-        settings = self._step_settings()._replace(maps_pixels=False)
-        return self._pass(direction, x, shape, Options(self._max_memory), settings=settings)
+            return *x.shape[:2], self.arch.timing.as_in_the_reference(x.shape[2]), *x.shape[3:]
+        return tuple(x.shape)
 
     def _tiled(self, direction: Direction, x: Tensor, clamp: bool = True, **how: Any) -> Tensor:
         return self._run(direction, x)

@@ -71,12 +71,14 @@ class _LTX(Windowed, ltx.LTX):  # type: ignore[misc]
         how = {"timestep": temb if self.arch.timestep_conditioning else None}
         return how if causal is None else how | {"timing": self._lookahead(causal, causal)}
 
+    def _how_of(self, direction: Direction, *arguments: Any) -> dict[str, Any]:
+        return self._how(None, *arguments) if direction == "encode" else self._how(*arguments)
+
     def _decode_in_slices(self, z: Tensor, temb: Any, *causal: bool | None) -> Tensor:
         self._latents(z)
-        if not self.use_slicing or temb is None:
-            return self._sliced(lambda part: self._decode(part, temb, *causal), z)
-        timesteps = iter(ltx.timesteps(temb, len(z), z.device, z.dtype).split(1))
-        return self._sliced(lambda part: self._decode(part, next(timesteps), *causal), z)
+        if self.use_slicing and temb is not None:
+            temb = ltx.timesteps(temb, len(z), z.device, z.dtype)
+        return self._sliced("decode", z, temb, *causal)
 
 
 class AutoencoderKLLTXVideo(_LTX, theirs("AutoencoderKLLTXVideo")):  # type: ignore[misc]
@@ -115,7 +117,7 @@ class AutoencoderKLLTX2Video(_LTX, theirs("AutoencoderKLLTX2Video")):  # type: i
 
     @apply_forward_hook
     def encode(self, x: Tensor, causal: bool | None = None, return_dict: bool = True) -> Any:  # type: ignore[override]
-        return self._encoded(self._sliced(lambda part: self._encode(part, causal), self._accepted(x)), return_dict)
+        return self._encoded(self._sliced("encode", self._accepted(x), causal), return_dict)
 
     @apply_forward_hook
     def decode(self, z: Tensor, temb: Any = None, causal: bool | None = None, return_dict: bool = True) -> Any:  # type: ignore[override]

@@ -52,7 +52,11 @@ class AutoencoderTiny(Adapter, TAESD, theirs("AutoencoderTiny")):  # type: ignor
         factor = self.arch.spatial_factor
         tile = self.tile_sample_min_size if direction == "encode" else self.tile_latent_min_size
         overlap, scale = int(tile * self.tile_overlap_factor), 1 / factor if direction == "encode" else factor
-        return overlaid(lambda part: self._whole(direction, part), x, tile, overlap, scale)
+
+        def run(part: Tensor, tile_count: int) -> Tensor:
+            return self._whole(direction, part, **self._as_one_of(tile_count, how))
+
+        return overlaid(run, x, tile, overlap, scale)
 
     def _encoded(self, moments: Tensor, return_dict: bool) -> Any:
         return AutoencoderTinyOutput(latents=moments) if return_dict else (moments,)

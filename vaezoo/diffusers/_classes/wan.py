@@ -1,6 +1,5 @@
 """Wan's and Qwen-Image's classes."""
 
-import functools
 from typing import Any, ClassVar
 
 from diffusers.utils.accelerate_utils import apply_forward_hook
@@ -44,8 +43,8 @@ class _Wan(Strided, Wan):  # type: ignore[misc]
     def decode(self, z: Tensor, return_dict: bool = True, *, clamp: bool = True) -> Any:  # type: ignore[override]
         """`clamp=False` leaves out the clamp to [-1, 1], which stops the gradient of every pixel that overshoots."""
         self._latents(z)
-        run = self._decode if clamp else functools.partial(self._run, "decode", clamp=False)
-        return decoded(self._sliced(run, z), return_dict)
+        y = self._sliced("decode", z) if clamp else self._sliced("decode", z, clamp=False)
+        return decoded(y, return_dict)
 
     def clear_cache(self) -> None:
         """There is nothing to clear: no call leaves anything on the model."""
