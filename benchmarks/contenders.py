@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import vaezoo
+from vaezoo._families.family import arch_of
 from vaezoo.diffusers._deriving import their_class
 from vaezoo.diffusers._stock import stock_twin
 
@@ -76,25 +77,34 @@ def input_of(vae: vaezoo.Autoencoder, row: Row) -> Tensor:
 
 
 def call(model: Any, task: str, **options: Any) -> Call:
-    """The same work in either library. A training step is a forward and a backward pass."""
-    native = not isinstance(model, diffusers.ModelMixin)
+    """The same work in either library, on our pixels. A training step is a forward and a backward pass."""
 
-    def decode(z: Tensor) -> Tensor:
-        if native:
-            return model.decode(z, **options)
-        takes_timestep = model.config.get("timestep_conditioning", False)
-        return model.decode(z, *[z.new_zeros(len(z))] * takes_timestep)[0]
+    def encode(x: Tensor) -> Tensor:
+        result = model.encode(x, **options)[0]
+        return result if isinstance(result, Tensor) else result.mode()
+
+    def decode(z: Tensor, *timestep: Tensor) -> Tensor:
+        result = model.decode(z, *timestep, **options)
+        return result if isinstance(result, Tensor) else result[0]
+
+    def train(x: Tensor) -> Tensor:
+        y = model(x)[0]
+        (y - x).square().mean().backward()
+        model.zero_grad()
+        return y
+
+    arch = (
+        arch_of({**model.config, "_class_name": type(model).__name__})
+        if isinstance(model, diffusers.ModelMixin)
+        else None
+    )
 
     def run(x: Tensor) -> Tensor:
+        work: Any = {"encode": encode, "decode": decode, "train": train}[task]
+        if arch is not None and task != "train":
+            work = arch.in_diffusers("encode" if task == "encode" else "decode", work, x.shape)
         with torch.set_grad_enabled(task == "train"):
-            if task == "encode":
-                result = model.encode(x, **options)[0]
-                return result if isinstance(result, Tensor) else result.mode()
-            y = model(x)[0] if task == "train" else decode(x)
-            if task == "train":
-                (y - x).square().mean().backward()
-                model.zero_grad()
-            return y.detach()
+            return work(x).detach()
 
     return run
 

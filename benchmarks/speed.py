@@ -76,8 +76,7 @@ def _contenders(vae: vaezoo.Autoencoder, x: torch.Tensor, row: Row, args: Namesp
                 path = engines.exported(contenders.theirs(contenders.twin(vae).float()), row.task, x, Path(folder))
                 opened = {name: open_(path, x.dtype) for name, open_ in engines.ENGINES.items() if name in chosen}
             yield from ((name, call) for name, call in opened.items() if call is not None)
-    # diffusers' class of H3 takes and gives standardised pixels, as our swap-in does.
-    yield "vaezoo", contenders.call(vaezoo.diffusers.swap(vae) if vae.arch.tiled else vae, row.task)
+    yield "vaezoo", contenders.call(vae, row.task)
     if chosen & {"prepacked", "compiled"}:
         packed = contenders.twin(vae).prepack()
         yield "prepacked", contenders.call(packed, row.task)

@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import os
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection walks through torch, diffusers and all the tests.
+    gc.set_threshold(20_000)  # Planning makes many small objects, and few of them form cycles.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports frozen objects as leaks.
 
 
 def pytest_addoption(parser):
@@ -40,6 +46,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        quick = item.get_closest_marker("quick_cases")
+        if quick and not re.search(quick.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.slow)
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @every_model
 @pytest.mark.filterwarnings("ignore:With trained weights")
 @given(frames=st.integers(1, 20), height=st.integers(1, 21), width=st.integers(1, 21))
+@pytest.mark.quick_cases("kl")
 def test_any_size_comes_back_or_is_refused(kind, frames, height, width):
     vae = small(kind)
     height, width = (n + vae.spatial_factor * (ENTRIES[kind].least_side - 1) for n in (height, width))

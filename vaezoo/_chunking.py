@@ -61,6 +61,14 @@ class Timing:
         """The frames that a stream holds back until it ends."""
         return 0
 
+    def counts_frames(self, direction: Direction) -> bool:
+        """Whether a stream's cache must tell how many frames it has taken, and not only that it has begun."""
+        return self.delay(direction) > 0
+
+    def keeps_last_frame(self, direction: Direction) -> bool:
+        """Whether the padding at a stream's end may have to repeat a frame that an earlier step has taken."""
+        return False
+
     def settling(self, direction: Direction) -> int:
         """The input frames after which each chunk does the same to the cache."""
         return 0

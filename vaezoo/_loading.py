@@ -3,13 +3,14 @@
 import collections
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from ._arch import Arch
 from ._autoencoder import Autoencoder
 from ._checkpoints import files, folders, hub
 from ._checkpoints.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from ._registry import DATA, RECORDS, Record, record_of, suggestion
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
+BOTH_HALVES = ("encoder", "decoder")
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
@@ -119,7 +121,7 @@ def inspect(
         latent_channels=model.latent_channels,
         spatial_factor=model.spatial_factor,
         temporal_factor=model.temporal_factor,
-        parts=tuple(half for half in ("encoder", "decoder") if getattr(model, half) is not None),
+        parts=tuple(half for half in BOTH_HALVES if getattr(model, half) is not None),
         has_statistics=model._statistics() is not None,
         candidates=checkpoint.candidates,
         config=model.arch.to_config(),
@@ -152,6 +154,21 @@ def create(
         model = arch.build()
     model._candidates = () if overrides else (name,)
     return model if dtype is None else model.to(floating_dtype(dtype))
+
+
+def architecture_of(source: str, like: str | None) -> Arch:
+    """That of a config, of a folder with one, or of anything that `load` takes."""
+    path = Path(source).expanduser()
+    for file in (path, path / "vae" / folders.CONFIG, path / folders.CONFIG):
+        if file.suffix.lower() == ".json" and file.is_file() and "_class_name" in (config := files.read_json(file)):
+            return arch_of(config)
+    return open_checkpoint(source, like, None, None, None, {})[1].model.arch
+
+
+def require_halves(name: str, needed: Sequence[str], present: Sequence[str]) -> None:
+    for half in needed:
+        if half not in present:
+            raise UsageError(f"{name}: the {half} is absent from this checkpoint, and this command needs it.")
 
 
 def open_checkpoint(
@@ -197,13 +214,24 @@ def _locate(
             return folders.Found(DATA / f"{record.name}.safetensors", None), None
         return hub.download(record.repo, record.file, subfolder, variant, online), record
     match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", source) if isinstance(source, str) else None
-    if match is None or match[1].lower().endswith(folders.EXTENSIONS) or (match[2] and path.parent.is_dir()):
+    if match is None or match[1].lower().endswith((*folders.EXTENSIONS, ".json")):
         hint = suggestion(source) if isinstance(source, str) and path.name == source else ""
         raise NotFoundError(f"{source}: there is no such file, folder or model.{hint}")
     repo, inside = match.groups()
     file = inside if inside and inside.lower().endswith(folders.EXTENSIONS) else None
-    found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
     published = hub.known(repo, file)
+    owner = repo.partition("/")[0]
+    if os.path.isdir(owner) and not (published or hub.known(repo) or online.get("revision")):
+        raise NotFoundError(
+            f"{source}: there is no such file or folder in {owner}. For a hub repo of that name, pass revision='main' "
+            "or run from another folder."
+        )
+    try:
+        found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
+    except NotFoundError as error:
+        if published:
+            raise
+        raise NotFoundError(f"{source}: there is no such file or folder, so the hub was tried. {error}") from error
     own_files = (None, published.file, published.original and published.original[1]) if published else ()
     return found, published if file in own_files else None
 

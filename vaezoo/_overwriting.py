@@ -1,9 +1,11 @@
 """The rule of every command: replace only its own earlier result for the same job, and never an input."""
 
+import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ._checkpoints import folders
@@ -11,6 +13,15 @@ from ._errors import OverwriteError
 
 PathLike = str | os.PathLike[str]
 _STAMP_START = "vaezoo job "
+_SEALED = " sealed"
+"""Ends the stamp of a file that has a seal."""
+_SEAL_START = b"vaezoo seal "
+_SEAL_BYTES = len(_SEAL_START) + 32
+_AS_FREE_BOX = (8 + _SEAL_BYTES).to_bytes(4, "big") + b"free"
+_AS_VOID_ELEMENT = bytes([0xEC, 0x80 | _SEAL_BYTES])
+_SEAL_HEADERS = dict.fromkeys((".mp4", ".m4v", ".mov", ".avif"), _AS_FREE_BOX)
+_SEAL_HEADERS |= dict.fromkeys((".mkv", ".webm"), _AS_VOID_ELEMENT)
+"""What makes readers of a container skip the seal. Those of the other formats stop before it."""
 
 
 def check_outputs(
@@ -51,15 +62,55 @@ def check_outputs(
 
 def stamp_of(*job: object) -> str:
     """A text for a picture's or a video's metadata, by which the same job knows the file again. It shows no path."""
-    return _STAMP_START + _digest(repr(job))
+    return _STAMP_START + _digest(repr(job)) + _SEALED
+
+
+def seal(file: Path, ending: str) -> None:
+    """Appends a hash of a stamped file's content. An editor may keep the stamp, but cannot keep that hash true."""
+    with open(file, "ab") as content:
+        content.write(_SEAL_HEADERS.get(ending.lower(), b""))
+    with _mapped(file) as whole:
+        trailer = _seal_of(whole, len(whole))
+    with open(file, "ab") as content:
+        content.write(trailer)
 
 
 def is_stamped(path: Path, stamp: str = _STAMP_START) -> bool:
     """By that job, or by any. Every format stores its metadata as plain text, so the bytes are searched."""
+    with _mapped(path) as content:
+        return content.find(stamp.removesuffix(_SEALED).encode()) >= 0
+
+
+def is_untouched(path: Path, stamp: str) -> bool:
+    """True if the file is that job's result, byte for byte as it was written."""
+    return is_stamped(path, stamp) and _has_true_seal(path)
+
+
+def was_edited(path: Path) -> bool:
+    """True if the file's stamp says that it was sealed, and the seal no longer holds."""
+    with _mapped(path) as content:
+        was_sealed = re.search(f"{_STAMP_START}\\w+{_SEALED}".encode(), content) is not None
+    return was_sealed and not _has_true_seal(path)
+
+
+def _has_true_seal(path: Path) -> bool:
+    with _mapped(path) as content:
+        return content[-_SEAL_BYTES:] == _seal_of(content, len(content) - _SEAL_BYTES)
+
+
+def _seal_of(content: mmap.mmap | bytes, length: int) -> bytes:
+    with memoryview(content) as view:
+        return _SEAL_START + hashlib.sha256(view[:length]).hexdigest()[:32].encode()
+
+
+@contextlib.contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap | bytes]:
+    """A file's content, without reading it into memory. Anything but a regular file has none."""
     if not path.is_file() or not path.stat().st_size:
-        return False
+        yield b""
+        return
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(stamp.encode()) >= 0
+        yield content
 
 
 def check_stamped_outputs(
@@ -68,8 +119,10 @@ def check_stamped_outputs(
     """`check_outputs` for pictures and videos, each given with the stamp that it is going to get."""
 
     def objection(path: Path) -> str | None:
-        if is_stamped(path, stamps[path]):
+        if is_untouched(path, stamps[path]):
             return None
+        if is_stamped(path, stamps[path]):
+            return "is an earlier result of this command, but may have been edited since"
         return "exists already, and is no result of this command with this model, input and options"
 
     check_outputs(stamps, inputs=inputs, models=models, objection=objection, force=force)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ._arch import Arch
-from ._atomic import replacing, sweep
+from ._atomic import replacing
 from ._autoencoder import Autoencoder
 from ._checkpoints import folders, mapping, metadata, tensorfile
 from ._checkpoints.checkpoint import check, dtype_for, skeleton
@@ -18,7 +18,7 @@ from ._checkpoints.recognize import unwrapped
 from ._checkpoints.settings import inferred
 from ._errors import CheckpointError, UsageError, WriteError
 from ._families.family import Family, arch_of, families
-from ._families.shapes import Config
+from ._families.shapes import Config, Shapes
 from ._loading import floating_dtype
 from ._registry import RECORDS
 
@@ -57,7 +57,7 @@ def save(
     weights, arch = _weights(inner, None if dtype is None else floating_dtype(dtype))
     config, extras = arch.to_config(), dict[str, Tensor]()
     if layout == "comfyui":
-        layout, extras = _for_comfyui(family, arch, weights, inner._candidates)
+        layout, extras = _for_comfyui(family, arch, weights, inner)
         if path.suffix.lower() not in _SAFETENSORS and family.metadata(arch, layout):
             raise CheckpointError(f"{path}: ComfyUI needs this model's description, which only .safetensors holds.")
     if single and path.suffix.lower() not in _SAFETENSORS and (lost := _not_shown_by_shapes(family, arch, weights, {})):
@@ -68,7 +68,6 @@ def save(
         weights = (
             mapping.to_theirs(weights, family.layouts[layout](weights, arch)) | family.padding(weights, arch) | extras
         )
-    sweep(path.parent if single else path)
     if not single:
         _write_folder(path, weights, config)
         return
@@ -84,6 +83,8 @@ def _not_shown_by_shapes(family: Family, arch: Arch, weights: dict[str, Tensor],
     """In words, the settings that a reader gets wrong if it has only the weights and what is `described`."""
     try:
         read = inferred(family, weights, family.archs[0].unknown_statistics | described)
+        if not described and Shapes(weights).has("decoder"):
+            family.refuse_guessing(read, described)
     except CheckpointError:
         return "settings that its shapes do not show"
     full = inferred(family, weights, arch.to_config())
@@ -91,7 +92,7 @@ def _not_shown_by_shapes(family: Family, arch: Arch, weights: dict[str, Tensor],
 
 
 def _for_comfyui(
-    family: Family, arch: Arch, weights: dict[str, Tensor], candidates: tuple[str, ...]
+    family: Family, arch: Arch, weights: dict[str, Tensor], model: Autoencoder
 ) -> tuple[str, dict[str, Tensor]]:
     """The layout that ComfyUI reads, and the tensors that it needs beside the weights. What it misreads is refused."""
     if family.comfyui is None:
@@ -112,7 +113,9 @@ def _for_comfyui(
                 f"ComfyUI builds only the published networks of the {family.name} family, and the nearest of them has "
                 f"another {', '.join(keys)}."
             )
-    return layout, family.comfyui_extras(weights, arch, candidates)
+    if model._comfyui_settings and model._comfyui_settings.keys() == set(family.comfyui_settings):
+        return layout, model._comfyui_settings
+    return layout, family.comfyui_extras(weights, arch, model._candidates)
 
 
 def _weights(model: Autoencoder, dtype: torch.dtype | None) -> tuple[dict[str, Tensor], Arch]:

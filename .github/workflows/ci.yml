@@ -13,7 +13,12 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  test:
+  # A runner has 14 GB of disk, which holds one CUDA build of torch beside the CPU build.
+  linux:
+    strategy:
+      fail-fast: false
+      matrix:
+        legs: [lint quick old_diffusers, slow, oldest cuda, newest]
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
@@ -21,4 +26,21 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.legs }}
+
+  quick:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      PYTHONUTF8: "1"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install --editable ".[dev]"
+      - run: python -m pytest -n 2

@@ -9,6 +9,7 @@ from vaezoo._bands import schedule
 
 @on("kl", "cogvideox", "wan", "dc", *(kind for kind in WIDE if ENTRIES[kind].cache_growth), "seedvr")
 @both_ways
+@pytest.mark.quick_cases("encode-kl")
 def test_jumping_changes_no_estimate_and_saves_most_of_the_work(kind, direction, monkeypatch):
     found, bands = [], []
     compute = schedule.Schedule._compute

@@ -9,12 +9,15 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import vaezoo
 from tests.checkpoints.test_loading import GUESSABLE, same_weights, written
 from tests.entries import ENTRIES
 from tests.zoo import FAMILIES, close, latents, on, oracle, small
+from vaezoo._checkpoints.settings import Claims, settle
+from vaezoo._families.family import families
+from vaezoo._families.ltx import hidden_settings
 from vaezoo._registry import RECORDS
 from weights_convert._cli import main
 
@@ -28,7 +31,7 @@ def edit_config(folder, drop=(), **changes):
     ("kind", "statistics"),
     [("kl", {"scaling_factor": 0.3611}), ("wan", {"latents_mean": (0.5,) * 16}), ("dc", {"scaling_factor": 0.25})],
 )
-def test_a_config_without_statistics_takes_those_of_the_metadata_or_warns(kind, statistics, tmp_path):
+def test_a_config_without_statistics_takes_those_of_the_metadata_or_has_none(kind, statistics, tmp_path):
     vae, (key,) = small(kind, **statistics), statistics
     vaezoo.save(vae, tmp_path / "ours")
     oracle(vae).save_pretrained(tmp_path / "theirs")
@@ -38,8 +41,18 @@ def test_a_config_without_statistics_takes_those_of_the_metadata_or_warns(kind, 
         warnings.simplefilter("error")
         assert vaezoo.load(tmp_path / "ours").arch == vae.arch
         assert vaezoo.load(tmp_path / "theirs", config=statistics).arch == vae.arch
-    with pytest.warns(UserWarning, match=f"has no {key}.*is assumed"):
-        vaezoo.load(tmp_path / "theirs")
+    assert not vaezoo.inspect(tmp_path / "theirs").has_statistics
+
+
+@pytest.mark.parametrize(
+    ("name", "is_agreed"),
+    [("wan2.2-vae", True), ("hunyuan-video-vae", True), ("sdxl-vae", False), ("cogvideox-5b-vae", False)],
+)
+def test_statistics_that_a_config_lacks_are_those_on_which_published_models_agree(name, is_agreed):
+    vae = vaezoo.create(name, device="meta")
+    config = {key: value for key, value in vae.arch.to_config().items() if key not in vae.arch.unknown_statistics}
+    arch = settle(families()[vae.arch.family], vae.state_dict(), Claims(config), None, None)
+    assert arch.statistics() == (vae.arch.statistics() if is_agreed else None)
 
 
 def test_whole_floats_load_and_a_deviation_of_zero_does_not(tmp_path):
@@ -75,13 +88,33 @@ def test_a_folder_that_was_killed_while_saving_holds_one_model_or_the_other(surv
     assert sorted(file.name for file in tmp_path.iterdir()) == ["config.json", "diffusion_pytorch_model.safetensors"]
 
 
-def test_unknown_networks_beside_the_autoencoder_get_one_warning():
+@pytest.mark.parametrize(("outer", "own"), [("", ""), ("", "vae."), ("net.", "ae.inner."), ("", "first_stage_model.")])
+def test_unknown_networks_beside_the_autoencoder_get_one_warning(outer, own):
     vae = small("kl", **GUESSABLE)
-    with pytest.warns(UserWarning, match="not loaded: critic, repa_head") as caught:
-        same_weights(
-            vaezoo.load(vae.state_dict() | dict.fromkeys(["repa_head.0.weight", "critic.a.b"], torch.ones(1))), vae
-        )
+    state = {outer + own + name: tensor for name, tensor in vae.state_dict().items()}
+    usual = ["model.diffusion_model.input_blocks.0.weight", "alphas_cumprod", "loss.logvar", "cond_stage_model.a.b"]
+    others = dict.fromkeys([f"{outer}repa_head.0.weight", f"{outer}critic.a.b", *usual], torch.ones(1))
+    with pytest.warns(UserWarning, match=rf"not loaded: {outer}critic, {outer}repa_head\.$") as caught:
+        same_weights(vaezoo.load(state | others), vae)
     assert len(caught) == 1
+
+
+def test_a_tiny_model_inside_further_layers_is_refused():
+    inner = {f"tiny_vae.{name}": tensor for name, tensor in small("taesd").state_dict().items()}
+    parts = ["extra_encoder.weight", "extra_decoder.weight", "residual_encoder.0.weight", "residual_decoder.0.weight"]
+    with pytest.raises(vaezoo.CheckpointError, match=r"unsupported.*extra_decoder, extra_encoder"):
+        vaezoo.load(inner | dict.fromkeys(parts, torch.ones(1)))
+    same_weights(vaezoo.load(inner), small("taesd"))
+
+
+def test_a_checkpoint_without_checksums_loads(tmp_path):
+    vae = small("kl", **GUESSABLE)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(vae.state_dict(), tmp_path / "a.pt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    same_weights(vaezoo.load(tmp_path / "a.pt"), vae)
 
 
 @pytest.mark.parametrize("name", [lambda key: "model_ema." + key.replace(".", ""), lambda key: f"ema.module.{key}"])
@@ -164,9 +197,27 @@ def test_a_shortcut_that_the_authors_description_cannot_hold_gets_a_warning(tmp_
         vaezoo.save(small("ltx2"), tmp_path / "a.safetensors", "ltx")
 
 
-def test_ltx_without_a_description_says_what_it_assumes():
-    with pytest.warns(UserWarning, match="shapes do not show how the decoder pads"):
-        vaezoo.load(small("ltx2", patch_size=4).state_dict())
+@pytest.mark.parametrize("known", [{}, {"scaling_factor": 1.0}, {"decoder_causal": False}], ids=str)
+def test_ltx_of_unpublished_shapes_needs_its_hidden_settings(known, tmp_path):
+    vae = small("ltx2", patch_size=4, decoder_spatial_padding_mode="zeros")
+    with pytest.raises(vaezoo.CheckpointError, match=r"decoder_spatial_padding_mode.*upsample_residual"):
+        vaezoo.load(vae.state_dict(), config=known)
+    hidden = ("decoder_spatial_padding_mode", "decoder_causal", "upsample_residual")
+    loaded = vaezoo.load(vae.state_dict(), config={key: getattr(vae.arch, key) for key in hidden})
+    close(loaded.decode(latents(vae, 1)), vae.decode(latents(vae, 1)))
+    with pytest.raises(vaezoo.CheckpointError, match="would lose"):
+        vaezoo.save(vae, tmp_path / "a.pth")
+
+
+@pytest.mark.parametrize("arch", hidden_settings.published(), ids=lambda arch: str(arch.decoder_layers_per_block))
+def test_ltx_of_published_shapes_gets_that_models_settings(arch):
+    with torch.device("meta"):
+        found = settle(families()["ltx"], arch.build().state_dict(), Claims(), None, None)
+    assert (found.structure(), found.border("decode"), found.timing) == (
+        arch.structure(),
+        arch.border("decode"),
+        arch.timing,
+    )
 
 
 @pytest.mark.parametrize(
@@ -203,6 +254,10 @@ def test_a_tiny_model_for_comfyui_has_the_statistics_of_the_large_one(name, scal
     vaezoo.save(vaezoo.load(tmp_path / "plain", like=name), tmp_path / "a.safetensors", "comfyui", dtype=torch.float16)
     with safe_open(tmp_path / "a.safetensors", "pt") as file:
         assert [file.get_tensor(key).item() for key in ("vae_scale", "vae_shift")] == pytest.approx([scale, shift])
+    stated = load_file(tmp_path / "a.safetensors")
+    save_file(stated, tmp_path / "renamed.safetensors")
+    vaezoo.save(vaezoo.load(tmp_path / "renamed.safetensors", dtype="auto"), tmp_path / "b.safetensors", "comfyui")
+    torch.testing.assert_close(load_file(tmp_path / "b.safetensors"), stated, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -149,3 +149,21 @@ def test_a_published_checkpoint_is_checked_against_diffusers(hub, tmp_path):
     output = python("-m", "vaezoo", "check", "wan2.2-vae", tmp_path / "a.png", "--size=32", **hub.variables).stdout
     assert "clip        decode  diffusers" in output
     assert output.endswith("agree\n")
+
+
+def test_a_missing_local_path_is_called_that(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"^runs/a: there is no such file or folder"):
+        vaezoo.load("runs/a")
+    (tmp_path / "runs").mkdir()
+    requests = hub.requests
+    for path in ("runs/a", "runs/a/vae", "runs/a/model.safetensors", "configs/a.json"):
+        with pytest.raises(FileNotFoundError, match="there is no such file") as error:
+            vaezoo.load(path)
+        assert "token" not in str(error.value)
+    assert hub.requests == requests
+    vaezoo.save(vae := small("qwen"), hub.root / "Qwen/Qwen-Image/vae")
+    vaezoo.save(vae, hub.root / "runs/a")
+    (tmp_path / "Qwen").mkdir()
+    same_weights(vaezoo.load("Qwen/Qwen-Image"), vae)
+    same_weights(vaezoo.load("runs/a", revision="main"), vae)

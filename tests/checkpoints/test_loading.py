@@ -43,6 +43,7 @@ def kl():
 
 
 @pytest.mark.parametrize(("kind", "options"), cases(OPTIONS), ids=lambda v: v if isinstance(v, str) else "+".join(v))
+@pytest.mark.quick_cases("-$")
 def test_every_width_and_depth_is_read_from_the_tensors(kind, options, tmp_path, no_grad):
     vae = small(kind, **options)
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}

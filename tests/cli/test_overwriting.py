@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from PIL import Image, PngImagePlugin
 
 import vaezoo
 from tests.media import contents, pan, photo, vaezoo_command, write_video
@@ -46,8 +47,11 @@ def refused(tmp_path, capsys):
         *((f"finetune demo-vae in out {TRAIN}", f"out/{name}") for name in ("model.safetensors", "state.pt")),
     ],
 )
+@pytest.mark.quick_cases(r"webm|roundtrip\.png|pack")
 def test_a_command_replaces_its_own_result_and_no_other_file(command, output, refused):
     assert [vaezoo_command(*command.split()) for _ in range(2)] == [0, 0]
+    if not output.endswith(("tar", "safetensors", "pt")):
+        assert vaezoo.data.read(output).numel()
     shutil.copy("vae/model.safetensors" if output.endswith("safetensors") else "in/a.png", output)
     refused(command, "--force")
     assert [vaezoo_command(*command.split(), *force) for force in (["--force"], [])] == [0, 0]
@@ -79,3 +83,32 @@ def test_an_input_is_never_an_output(command, refused):
 def test_the_converter_follows_the_same_rule(refused):
     refused("convert vae vae/model.safetensors --dtype fp16 --force", "is an input", lambda *args: convert(args))
     refused("convert demo-vae vae/model.safetensors", "--force", lambda *args: convert(args))
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("roundtrip demo-vae in/a.png -o o.png", "o.png"),
+        ("decode demo-vae L/b.mp4.safetensors b.mkv", "b.mkv"),
+        pytest.param("compare demo-vae --data in -o sheet.jpg", "sheet.jpg", marks=pytest.mark.slow),
+        pytest.param(f"finetune demo-vae in out {TRAIN}", "out/validation.png", marks=pytest.mark.slow),
+    ],
+)
+def test_a_result_that_was_edited_is_kept_even_with_its_metadata(command, output, refused, tmp_path):
+    assert vaezoo_command(*command.split()) == 0
+    content = bytearray((tmp_path / output).read_bytes())
+    content[-80] ^= 1
+    (tmp_path / output).write_bytes(content)
+    refused(command, "edited")
+
+
+def test_a_round_trip_goes_beside_an_edited_one(tmp_path):
+    assert vaezoo_command("roundtrip", "demo-vae", "in/a.png") == 0
+    with Image.open("a-roundtrip.png") as picture:
+        (metadata := PngImagePlugin.PngInfo()).add_text("Software", picture.info["Software"])
+        edited = picture.rotate(90)
+    edited.save("a-roundtrip.png", pnginfo=metadata)
+    before = (tmp_path / "a-roundtrip.png").read_bytes()
+    assert vaezoo_command("roundtrip", "demo-vae", "in/a.png") == 0
+    assert (tmp_path / "a-roundtrip.png").read_bytes() == before
+    assert (tmp_path / "a-roundtrip-2.png").exists()

@@ -101,6 +101,7 @@ def seeded(call, *arguments, **keywords):
         for name in [*KINDS, *ONLY_IN_THE_REAL_ONE * bool(REAL)]
     ],
 )
+@pytest.mark.quick_cases("sd15")
 def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
     stock = loaded(name)
     vae = vaezoo.comfyui.swap(stock)

@@ -168,6 +168,7 @@ def test_a_clips_mask_has_its_latent_frames(vae, folders):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases("trim|'frames': 9, 'stride': 9}")
 def test_clips_are_cut_as_asked(options, cuts, padded, vae, folders):
     source, out = folders
     write_video(source / "a.mp4", pan(22, 8, 8))

@@ -166,12 +166,23 @@ def test_excluded_files_and_masks_are_no_items_and_missing_captions_are_counted(
     [
         ("metadata.jsonl", '{"file_name": "./a.png", "text": "a, café"}\n\n{"file_name": "sub\\\\b.png", "text": "b"}'),
         ("metadata.csv", '\ufefffile_name,text\r\na.png,"a, café"\r\n\r\nsub/b.png,b\r\n'),
+        ("metadata.csv", 'image,prompt\na.png,"a, café"\nsub/b.png,b'),
+        ("Metadata.CSV", 'id,File Name,Caption\n1,a.png,"a, café" \n2,sub/b.png,b'),
+        ("metadata.csv", 'bild,text,caption\na.png,,"a, café"\nsub/b.png,b,other'),
+        ("captions.tsv", "image_path\tprompt\na.png\ta, café\nsub/b.png\tb\nsub/b.png\t"),
+        (
+            "metadata.jsonl",
+            '{"image": "a.png", "text": null, "caption": "a, café"}\n{"path": "sub/b.png", "text": "b"}',
+        ),
+        ("metadata.json", '[{"image": "a.png", "prompt": "a, café"}, {"image": "sub/b.png", "prompt": "b"}]'),
+        ("captions.json", '{"a.png": {"caption": "a, café"}, "sub/b.png": "b"}'),
         ("metadata.csv", "Captions\n\nText; File_name \na, café;a.png\nb;sub/b.png\n;\n"),
     ],
 )
 def test_captions_come_from_a_metadata_file(name, text, vae, tmp_path):
     source = pictures(tmp_path / "in", a=0, **{"sub/b": 1})
     (source / name).write_bytes(text.encode())
+    (source / "a.txt").write_text("\n")
     encode(vae, source, tmp_path / "L")
     assert [item["caption"] for item in served(tmp_path / "L").values()] == ["a, café", "b"]
 
@@ -182,12 +193,61 @@ def test_captions_come_from_a_metadata_file(name, text, vae, tmp_path):
         ("metadata.jsonl", b'{"file_name": "a.png"}\n{broken', "line 2"),
         ("metadata.csv", b"file_name,text\na.png,a cat, sitting", "line 2.*quotes"),
         ("metadata.csv", "file_name,text\na.png,café".encode("cp1252"), "UTF-8"),
+        ("metadata.csv", b'file_name,text\na.png,"a cat\nb.png,a dog\n', "line 2.*not closed"),
+        ("metadata.csv", b'text,file_name\n"a cat,a.png\n"a dog",b.png\n', "line 2.*not closed"),
+        ("metadata.csv", b"file_name,label\na.png,3", r"metadata\.csv: has no column of captions"),
+        ("metadata.csv", b"a.png,a cat", r"metadata\.csv: has no header"),
+        ("metadata.csv", b"id,text\n1,a cat", r"metadata\.csv: has no column of paths"),
+        ("metadata.csv", b"before,after,text\na.png,b.png,a cat", "several columns of paths"),
+        ("metadata.jsonl", b'{"image": "data/a.png", "text": "a cat"}', r"metadata\.jsonl: names no file that exists"),
+        ("metadata.parquet", b"PAR1", "Parquet"),
     ],
 )
 def test_a_broken_metadata_file_is_named_before_any_work(name, content, words, tmp_path):
     (pictures(tmp_path / "in", a=0) / name).write_bytes(content)
     with pytest.raises(vaezoo.MediaError, match=words):
         encode("no-such-model", tmp_path / "in", tmp_path / "L")
+
+
+def test_a_table_that_is_not_needed_stands_in_nobodys_way(vae, tmp_path):
+    source = pictures(tmp_path / "in", a=0)
+    (source / "metadata.csv").write_text("file_name,label\na.png,3")
+    (source / "metadata.json").write_text('{"licence": "CC0"}')
+    assert encode(vae, source, tmp_path / "L", exclude=["metadata.csv"]).written
+    (source / "a.png.txt").write_text("a cat,\nsitting")
+    encode(vae, source, tmp_path / "L")
+    assert served(tmp_path / "L")["a.png"]["caption"] == "a cat,\nsitting"
+
+
+def test_a_picture_that_belongs_to_another_item_is_none(vae, tmp_path):
+    items = {"a": 0, "face": 1, "face_mask": 2, "deep_depth": 3}
+    others = ("_controls/a.depth", "@eaDir/a.png/THUMB", "a.pose", "a_mask", "a-MaskLabel", "before/a")
+    source = pictures(tmp_path / "in", **items, **dict.fromkeys(others, 4))
+    (source / "face_mask.txt").write_text("a mask")
+    (source / "metadata.csv").write_text("edit_image,image,prompt\nbefore/a.png,a.png,red\na.png,face.png,blue")
+    report = encode(vae, source, tmp_path / "L")
+    assert served(tmp_path / "L").keys() == {f"{name}.png" for name in items}
+    assert {source / f"{name}.png" for name in others} < report.ignored.keys()
+
+
+def test_new_pictures_under_old_names_leave_the_first_latents_set_aside(vae, tmp_path):
+    source, out = pictures(tmp_path / "in", a=0, b=1), tmp_path / "L"
+    encode(vae, source, out)
+    report = encode(vae, pictures(source, a=2, b=3), out)
+    assert report.set_aside == {source / name: "its source was changed" for name in ("a.png", "b.png")}
+    assert len(without_encoding(vae, pictures(source, a=0, b=1), out).restored) == 2
+
+
+@pytest.mark.parametrize("share", [shutil.copy2, os.link, os.symlink])
+def test_a_second_folder_with_most_of_the_firsts_files_takes_none_of_its_items(share, vae, tmp_path):
+    first, second = pictures(tmp_path / "first", a=0, b=1, c=2, own=3), pictures(tmp_path / "second", new=4)
+    for name in ("a.png", "b.png", "c.png"):
+        share(first / name, second / name)
+    encode(vae, first, tmp_path / "L")
+    with pytest.warns(UserWarning, match=r"1 other items stay.*own\.png"):
+        assert not encode(vae, second, tmp_path / "L").set_aside
+    assert not without_encoding(vae, first, tmp_path / "L").set_aside
+    assert list(served(tmp_path / "L")) == ["a.png", "b.png", "c.png", "new.png", "own.png"]
 
 
 def test_a_mask_leaves_the_colours_alone_and_may_be_a_file_of_its_own(vae, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import socket
 import threading
 import weakref
@@ -12,7 +13,7 @@ import torch
 
 import vaezoo
 import vaezoo.diffusers
-from tests.zoo import close, every_family, latents, least, oracle, small, smallest
+from tests.zoo import close, every_family, latents, least, noise, oracle, small, smallest
 from vaezoo.data import read, write
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -193,3 +194,116 @@ def test_packed_latents_are_unpacked_by_the_size_of_their_pixels():
         video.denormalize(packed)
     with pytest.raises(vaezoo.ShapeError, match="do not fit that size"):
         video.denormalize(packed, size=(9, 64, 64))
+
+
+@pytest.mark.parametrize("kind", ["png", "gif", "mp4"])
+def test_a_file_that_takes_only_a_part_of_each_write_gets_every_byte(kind):
+    class Seekable(Pipe):
+        def seekable(self):
+            return True
+
+    write(whole := io.BytesIO(), CLIP, format=kind)
+    write(slow := Seekable(), CLIP, format=kind)
+    assert slow.received == whole.getvalue()
+
+
+@contextlib.contextmanager
+def reading(open_source):
+    """Yields a list, which afterwards has all that a thread has read."""
+    received = []
+
+    def read_all():
+        with open_source() as source:
+            received.append(source.read())
+
+    (thread := threading.Thread(target=read_all, daemon=True)).start()
+    yield received
+    thread.join(30)
+
+
+@pytest.mark.parametrize("timeout", [5, 0])
+@pytest.mark.skipif(os.name == "nt", reason="On Windows, a socket's file has no descriptor to wait on.")
+def test_an_unbuffered_socket_gets_a_large_picture_whole(timeout):
+    picture, (ours, theirs) = noise(3, 512, 512), socket.socketpair()
+    ours.settimeout(timeout)
+    with theirs, reading(lambda: theirs.makefile("rb")) as received, ours, ours.makefile("wb", 0) as file:
+        write(file, picture, format="bmp")
+    assert len(received[0]) == 54 + picture.numel()
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.gif"])
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="There are no named pipes here.")
+def test_a_named_pipe_is_written_to_and_stays(name, tmp_path):
+    os.mkfifo(path := tmp_path / name)
+    with reading(lambda: open(path, "rb")) as received:
+        write(path, CLIP)
+    assert frames_in(received[0]) == 12
+    assert path.is_fifo()
+
+
+def test_a_link_is_written_through(tmp_path):
+    (tmp_path / "latest.mp4").symlink_to("first.mp4")
+    write(tmp_path / "latest.mp4", CLIP)
+    assert (tmp_path / "latest.mp4").is_symlink()
+    assert frames_in((tmp_path / "first.mp4").read_bytes()) == 12
+
+
+def test_a_pipe_that_calls_itself_seekable_gets_frames_at_once():
+    sent = []
+
+    class AsOnWindows(io.FileIO):
+        def seekable(self):
+            return True
+
+        def write(self, data):
+            sent.append(len(data))
+            return super().write(data)
+
+    def pieces():
+        yield from CLIP.split(2, 1)
+        assert sent
+
+    source, sink = os.pipe()
+    with reading(lambda: open(source, "rb")) as received, AsOnWindows(sink, "w") as file:
+        write(file, pieces(), format="mp4")
+    assert frames_in(received[0]) == 12
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.png", "a.webp", "a.avif"])
+@pytest.mark.parametrize("first_alpha", [-1, 1])
+def test_a_moving_square_leaves_no_trail(name, first_alpha, tmp_path):
+    clip = torch.full((4, 5, 16, 64), -1.0)
+    clip[3, 0] = first_alpha
+    for frame in range(5):
+        clip[(0, 3), frame, 4:12, 12 * frame : 12 * frame + 8] = 1
+    write(tmp_path / name, clip)
+    assert torch.equal(read(tmp_path / name, channels=4)[3] > 0, clip[3] > 0)
+    if name == "a.gif":
+        with av.open(str(tmp_path / name)) as container:
+            alpha = [torch.from_numpy(frame.to_ndarray(format="rgba"))[..., 3] for frame in container.decode(video=0)]
+        assert torch.equal(torch.stack(alpha) > 0, clip[3] > 0)
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.png"])
+def test_a_write_removes_what_a_killed_one_left_in_its_folder(name, tmp_path):
+    old, running = (tmp_path / f".vaezoo-{number}.partial" for number in range(2))
+    old.touch()
+    running.touch()
+    os.utime(old, (0, 0))
+    write(tmp_path / name, CLIP)
+    assert set(tmp_path.iterdir()) == {running, tmp_path / name}
+
+
+@pytest.mark.parametrize("broken", ["latents", "weights"])
+def test_pixels_that_are_not_finite_do_not_become_bytes(broken):
+    vae, windowed = least("wan"), least("hunyuan")
+    for model, decode in (
+        (vae, vae.decode),
+        (vae, lambda z, **options: list(vae.decode_stream(z, **options))),
+        (vae, lambda z, **options: vae.decode_step(z, {}, **options)),
+        (windowed, lambda z, **options: windowed.decode(z, window=(8, 4), **options)),
+    ):
+        z = latents(model, 3, latent=(2, 2))
+        (z[1, 0, 2] if broken == "latents" else list(model.decoder.parameters())[-1][:1]).fill_(torch.nan)
+        with pytest.raises(vaezoo.PrecisionError, match=broken):
+            decode(z, output_dtype=torch.uint8)

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import vaezoo
 from tests.media import vaezoo_command
+from tests.spies import Operations
 from tests.swap_in.pairs import decoded, encoded, kinds, pair
 from tests.zoo import close, latents, noise, pixels, small, smallest
 from vaezoo._checkpoints.quantised import dequantised
@@ -36,13 +37,14 @@ def test_a_small_budget_takes_fewer_tiles_at_once_and_changes_no_value():
         temporal_downsample_factors=(1,) * 4,
         block_out_channels=(8,) * 4,
     )
-    z, batches = latents(vae, batch=1, latent=(20, 30)), []
+    z = latents(vae, batch=1, latent=(20, 30))
     expected = vae.decode(z)
-    vae.decoder.proj_in.register_forward_hook(lambda layer, inputs, y: batches.append(len(y)))
     with vaezoo.backend("torch"):  # A CPU's own backend takes one tile at a time, which fits its cache.
         for budget, most in (("1GiB", 6), (smallest(vae, "decode", z.shape), 1)):
-            batches.clear()
-            close(vae.decode(z, max_memory=budget), expected)
+            with Operations() as seen:
+                close(vae.decode(z, max_memory=budget), expected)
+            attended = [len(args[0]) for name, args in seen.calls if "attention" in name]
+            batches = attended[:: len(vae.decoder.transformer_blocks)]
             assert (max(batches), sum(batches)) == (most, 6)
 
 

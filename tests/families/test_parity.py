@@ -81,6 +81,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(("kind", "options"), OPTIONS, ids=lambda v: v if isinstance(v, str) else "+".join(v))
+@pytest.mark.quick_cases("-$")
 def test_small_models_match_diffusers(kind, options):
     vae = small(kind, **options)
     theirs = oracle(vae)
@@ -112,6 +113,7 @@ def test_cogvideox_decodes_any_length_as_diffusers_does(frames, no_grad):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in IN_DIFFUSERS if kind != "taesd"])
+@pytest.mark.quick_cases("^(kl|wan|dc)$")
 def test_gradients_match_diffusers(kind):
     vae = small(kind).train()
     theirs, x = oracle(vae).train(), pixels(vae, 13 if kind == "hunyuan" else 17)

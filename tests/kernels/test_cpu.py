@@ -138,6 +138,7 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
 
 @every_one_in_diffusers
 @pytest.mark.parametrize("features", ["zen-3", "zen-4", "graviton-3"])
+@pytest.mark.quick_cases("zen-3-kl")
 def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
     processor(features)
     vae = small(kind, **WIDE[kind])

@@ -121,6 +121,7 @@ def test_pixel_norm(shape, dtype):
     ids=str,
 )
 @pytest.mark.parametrize("mean", [0, 100])
+@pytest.mark.quick_cases("^100")
 def test_group_norm(shape, groups, mean, dtype):
     values = Values(dtype)
     x, bias, shortcut, total = values(*shape, mean=mean), values(shape[1]), values(*shape), values(*shape)
@@ -228,6 +229,7 @@ def both_backends(run):
 
 
 @on(*FAMILIES, "ltx-strided", "wan22", "dc-bn")
+@pytest.mark.quick_cases("wan")
 def test_whole_models_give_the_formulas_values(kind, no_grad):
     vae = least(kind).to(DEVICE)
     batch = 2 if kind in ("wan22", "dc", "dc-bn") else 1  # The interpreter runs each program in Python.

@@ -15,6 +15,7 @@ def with_lora(vae):
 
 
 @pytest.mark.parametrize(("kind", "frames"), cases([*((kind, 9) for kind in FAMILIES), ("wan", None), ("ltx", None)]))
+@pytest.mark.quick_cases("kl")
 def test_lora_trains_and_merges(kind, frames, tmp_path):
     vae = small(kind).set_checkpointing(True)
     x, z = pixels(vae, frames), latents(vae, frames and 3)

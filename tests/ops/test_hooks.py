@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.mark.parametrize(("kind", "frames"), [("kl", 1), ("dc", 1), ("wan22", 1), ("wan", 9), ("cogvideox", 9)])
+@pytest.mark.quick_cases("-1$")
 def test_hooks_on_layers_fire_and_change_nothing(kind, frames, no_grad):
     vae = small(kind)
     x = pixels(vae, frames, latent=(5, 3))
@@ -108,6 +109,7 @@ ONE_OF_EACH_SORT = ("layerwise casting", "sequential offload", "lora", "reflect"
     ("kind", "change"),
     cases([(kind, change) for kind in FAMILIES for change in (CHANGES if kind in ("kl", "wan") else ONE_OF_EACH_SORT)]),
 )
+@pytest.mark.quick_cases("kl-(lora|seq|reflect|layerwise)")
 def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
     vae, called = small(kind), small(kind)
     z = latents(vae, None, latent=(6, 5))
@@ -134,6 +136,7 @@ def test_ordinary_changes_keep_the_route_and_the_saved_arithmetic(kind, change):
 
 
 @pytest.mark.parametrize("change", ["sequential offload", "block offload", "lora", "reflect"])
+@pytest.mark.quick_cases("block")
 def test_those_changes_keep_the_fused_kernels(change):
     vae = small("wan", dim_mult=(1, 1), temperal_downsample=(True,))
     z = latents(vae, 2, batch=1, latent=(2, 3))

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 @every_family
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.quick_cases("float32-kl")
 def test_packed_weights_give_the_same_values_at_every_size_and_leave_the_state_dict(kind, dtype):
     plain = small(kind, **WIDE[kind]).to(dtype)
     vae = copy.deepcopy(plain).prepack()
@@ -78,6 +79,7 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.quick_cases("cpu")
 def test_an_edit_shows_in_the_next_call(edit, backend):
     vae = small("wan", **WIDE["wan"]).prepack()
     z = latents(vae, 1, batch=1, latent=(12, 12))

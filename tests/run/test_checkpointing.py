@@ -70,6 +70,7 @@ def test_a_cache_passed_in_gets_its_gradients(kind, offload):
 
 
 @every_family
+@pytest.mark.quick_cases("kl")
 def test_a_frozen_decoder_passes_gradients_in_less_memory(kind):
     vae, peaks = small(kind, **({"num_decoder_blocks": (3, 3, 1)} if kind == "taesd" else {})).requires_grad_(False), []
 

@@ -52,6 +52,7 @@ CALLS += [(kind, "forward") for kind in FAMILIES] + [(kind, "decode_step") for k
         for kind, name in dict.fromkeys(CALLS)
     ],
 )
+@pytest.mark.quick_cases("kl")
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     vae, graphs = least(kind), Graphs()
     if name.startswith("decode"):
@@ -259,6 +260,7 @@ def test_an_onnx_decoder_matches(kind, tmp_path, no_grad):
 
 
 @pytest.mark.parametrize("from_outside", [False, True])
+@pytest.mark.quick_cases("False")
 def test_a_hook_that_is_added_after_compiling_fires(from_outside, monkeypatch, no_grad):
     if from_outside and torch.__version__ < "2.13":  # There, torch.compile needs this setting for any module.
         monkeypatch.setattr(torch._dynamo.config, "skip_nnmodule_hook_guards", False)

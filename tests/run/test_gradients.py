@@ -65,6 +65,7 @@ def leanest(vae, direction, shape):
 
 @both_ways
 @on(*FAMILIES, "wan22", "ltx2", "ltx-strided")
+@pytest.mark.quick_cases("kl")
 def test_every_plan_gives_autograds_gradients_and_more_memory_means_less_work(kind, direction):
     vae = least(kind).double()
     frames = {"hunyuan": 2, "cogvideox": 9, "ltx": 6, "h3": 6}.get(kind, 4)  # Each gives chunks of uneven lengths.
@@ -92,6 +93,7 @@ def test_every_number_of_snapshots_is_used_and_gives_autograds_gradients():
 @both_ways
 @pytest.mark.parametrize("trainable", [False, True])
 @every_family
+@pytest.mark.quick_cases("kl|wan-True-encode")
 def test_the_allocator_stays_within_the_budget(kind, direction, trainable):
     vae = small(kind).requires_grad_(trainable)
     x = input_for(vae, direction, 3 if kind == "hunyuan" else 5, batch=1, latent=(12, 16)).requires_grad_()
@@ -137,6 +139,7 @@ def test_a_call_that_would_not_fit_in_the_free_memory_takes_a_leaner_plan(monkey
 
 
 @on("kl", "wan", "cogvideox", "hunyuan")
+@pytest.mark.quick_cases("kl")
 def test_forward_shares_one_budget_between_its_halves(kind):
     vae = small(kind)
     x = pixels(vae, 9, batch=1, latent=(8, 12))
@@ -216,6 +219,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("kind", "change"), cases([(kind, change) for kind in ("kl", "wan") for change in CHANGES]))
+@pytest.mark.quick_cases("kl|hook")
 def test_a_changed_model_has_its_gradients_within_a_budget(kind, change):
     vae = least(kind)
     z = latents(vae, 4)
@@ -274,7 +278,7 @@ def test_two_backward_passes_over_one_graph_agree(kind):
     "switch", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("enable_slicing", "enable_tiling"))]
 )
 def test_the_swap_in_bounds_both_passes_and_can_leave_out_its_clamp(switch):
-    native = small("wan").requires_grad_(False)
+    native = least("wan").requires_grad_(False)
     native.decoder.conv_out.weight.mul_(20)
     vae, z = vaezoo.diffusers.swap(oracle(native)).requires_grad_(False), latents(native, 7, latent=(12, 12))
     if switch:

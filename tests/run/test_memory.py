@@ -46,6 +46,7 @@ FIRST_FOUR = ["kl", "wan", "cogvideox", "dc"]
     [(kind, "decode") if kind in FAMILIES else case(kind, "decode") for kind in ENTRIES]
     + [case(kind, "encode") for kind in ENTRIES],
 )
+@pytest.mark.quick_cases("kl|wan-encode|dc|taesd|ltx")
 def test_every_budget_gives_the_plain_values(kind, direction):
     vae = small(kind)
     x = input_for(vae, direction, latent=(7, 5))
@@ -73,6 +74,7 @@ def test_every_budget_gives_the_plain_values(kind, direction):
     ids=str,
 )
 @both_ways
+@pytest.mark.quick_cases("kl-True|encode-wan-False-torch.float32")
 def test_the_estimate_bounds_the_measured_peak_closely(
     kind, wide, dtype, latent, direction, processor, threads, no_grad
 ):
@@ -100,6 +102,7 @@ def test_the_estimate_bounds_the_measured_peak_closely(
     ],
     ids=str,
 )
+@pytest.mark.quick_cases("kl")
 def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
     kind, features, count, dtype, processor, threads, no_grad
 ):
@@ -113,6 +116,7 @@ def test_a_budget_is_a_bound_with_each_processors_kernels_and_any_threads(
 
 
 @pytest.mark.parametrize(("latent", "count"), [((4, 4), 16), ((12, 12), 2), ((32, 32), 2)], ids=str)
+@pytest.mark.quick_cases("-16")
 def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(latent, count, processor, threads, no_grad):
     processor("zen-4")
     threads(count)
@@ -125,6 +129,7 @@ def test_the_estimate_bounds_the_products_of_wide_layers_where_mkl_is_slow(laten
 
 @every_causal
 @both_ways
+@pytest.mark.quick_cases("encode")
 def test_working_memory_is_flat_in_clip_length(kind, direction, no_grad):
     vae = small(kind)
     lengths = (settled(vae, 13), 71) if kind.startswith("ltx") else (lengthened(vae, 7), lengthened(vae, 41))
@@ -161,6 +166,7 @@ def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
 
 
 @pytest.mark.parametrize("path", ["conv_in", "conv_norm_out", "conv_act"])
+@pytest.mark.quick_cases("conv_in")
 def test_a_hook_that_only_watches_does_not_multiply_the_least_budget_by_the_batch(path, no_grad):
     vae = small("kl")
     z = latents(vae, batch=8, latent=(16, 16))
@@ -194,6 +200,7 @@ def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
 
 
 @both_ways
+@pytest.mark.quick_cases("encode")
 def test_windows_keep_to_a_budget(direction, no_grad):
     vae = small("hunyuan")
     x = input_for(vae, direction, 9, batch=1, latent=(12, 12))
@@ -205,6 +212,7 @@ def test_windows_keep_to_a_budget(direction, no_grad):
 
 
 @every_family
+@pytest.mark.quick_cases("kl")
 def test_gradients_survive_a_budget(kind):
     vae = small(kind).to(torch.float64 if kind == "hunyuan" else torch.float32)  # Its narrow groups amplify rounding.
     x, found = pixels(vae), []
@@ -224,6 +232,7 @@ def test_gradients_survive_a_budget(kind):
         ]
     ),
 )
+@pytest.mark.quick_cases("kl")
 def test_with_wrapping_a_rolled_input_gives_a_rolled_output(kind, wrap, no_grad):
     vae, axes = small(kind), {"width": [-1], "height": [-2], "both": [-2, -1]}[wrap]
     x, z, f = pixels(vae), latents(vae), vae.spatial_factor
@@ -287,6 +296,7 @@ def test_attention_never_builds_all_its_scores(without_fused_attention):
 
 
 @every_family
+@pytest.mark.quick_cases("kl")
 def test_a_pass_that_would_not_fit_in_free_memory_goes_lean_by_itself(kind, monkeypatch, no_grad):
     vae = small(kind)
     z = latents(vae, latent=(24, 24))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import vaezoo
-from tests.zoo import close, every_model, latents, least, on, pixels
+from tests.zoo import close, every_model, latents, least, on, pixels, smallest
 from vaezoo._bands import schedule
 from vaezoo._kernels import devices
 from vaezoo._measure import peak_memory
@@ -70,6 +70,7 @@ CHANGES = [
 
 @pytest.mark.parametrize("backend", ["torch", "cpu"])
 @on("kl", "wan", "dc-bn", "ltx")
+@pytest.mark.quick_cases("kl-torch")
 def test_every_change_between_calls_is_noticed(kind, backend):
     vae, draw, undo = least(kind), random.Random(0), None
     z = latents(vae, 3, latent=(2, 3))
@@ -146,6 +147,17 @@ def test_what_is_kept_is_bounded(monkeypatch):
         vae.decoder.conv_in.register_forward_hook(lambda *_: None)
         vae.decode(latents(vae))
     assert len(snapshot._surveys[vae.decoder]) == snapshot.MOST_STATES
+
+
+def test_a_plan_is_not_kept_for_other_kernels(threads):
+    vae = least("kl")
+    z = latents(vae, batch=1, latent=(4, 4))
+    threads(1)
+    budget = smallest(vae, "decode", z.shape)
+    vae.decode(z, max_memory=budget)
+    threads(64)
+    with pytest.raises(vaezoo.BudgetError):
+        vae.decode(z, max_memory=budget)
 
 
 def test_a_few_bytes_less_of_free_memory_cause_no_new_plan(monkeypatch):

@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 
 import vaezoo
 from tests.entries import ENTRIES
-from tests.zoo import close, every_causal, every_model, latents, lengthened, on, pixels, settled, small
+from tests.zoo import close, every_causal, every_model, latents, lengthened, noise, on, pixels, settled, small
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 freely_cut = on(*(kind for kind, entry in ENTRIES.items() if entry.steps == "any"))
@@ -50,6 +50,7 @@ def test_an_encoding_equals_the_whole_clip_however_it_is_cut_and_the_end_is_padd
 
 
 @pytest.mark.parametrize(("name", "delay"), [("ltx-video-0.9.5-vae", 173), ("ltx-2-vae", 173)])
+@pytest.mark.quick_cases("ltx-2-vae")
 def test_ltx_holds_frames_back_until_the_last_step(name, delay):
     vae, z = vaezoo.create(name, device="meta"), torch.empty(1, 128, 24, 2, 2, device="meta")
     y, cache = vae.decode_step(z, {})
@@ -188,6 +189,7 @@ def test_two_streams_take_turns_on_one_model(kind):
 
 
 @every_model
+@pytest.mark.quick_cases("kl")
 def test_four_threads_share_a_model_and_leave_nothing_on_it(kind):
     vae = small(kind)
     state = [dict(vars(module)) for module in vae.modules()]
@@ -231,3 +233,22 @@ def test_an_image_model_has_no_steps():
     vae = small("kl")
     with pytest.raises(vaezoo.UsageError, match="image model"):
         vae.decode_step(latents(vae), {})
+
+
+@pytest.mark.filterwarnings("ignore:With trained weights")
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("taew2.1", (2, 4, 5, 8)), ("taecvx", (1, 4, 6, 8, 12)), ("taeltx2", (7, 8)), ("taeh3", (4, 17))],
+)
+@pytest.mark.quick_cases("taew")
+def test_a_previews_last_step_pads_as_encode_does(name, lengths, no_grad):
+    vae = vaezoo.create(name, encoder_width=4, decoder_widths=(4,) * 4).eval()
+    for frames in lengths:
+        x = noise(1, 3, frames, vae.spatial_factor, vae.spatial_factor)
+        expected = vae.encode(x, pad=True).mean
+        for sizes in ([frames], [frames, 0], [frames - 1, 0, 1]):
+            cache, parts = {}, []
+            for number, part in enumerate(x.split(sizes, 2), 1):
+                posterior, cache = vae.encode_step(part, cache, last=number == len(sizes))
+                parts.append(posterior.mean)
+            close(torch.cat(parts, 2), expected)

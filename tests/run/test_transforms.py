@@ -29,6 +29,7 @@ def test_forward_derivatives_match_backward_ones(kind, grad_mode):
 @pytest.mark.parametrize(
     ("kind", "wide"), [("kl", {"block_out_channels": (64, 64)}), ("wan", {"base_dim": 64, "dim_mult": (1, 1, 1)})]
 )
+@pytest.mark.quick_cases("kl")
 def test_grad_and_vmap_work_at_widths_that_take_winograd(kind, wide):
     vae = small(kind, **wide).set_checkpointing(True)
     z = latents(vae, 2, latent=(16, 16))

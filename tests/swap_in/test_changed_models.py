@@ -136,6 +136,7 @@ def test_swap_takes_a_bare_model_of_either_library(kind, no_grad):
 
 @every_family
 @pytest.mark.parametrize("how", ["model", "sequential", "casting"])
+@pytest.mark.quick_cases("kl")
 def test_swap_works_after_offloading_or_casting(kind, how, no_grad):
     theirs, z = stock(kind), latents(small(kind))
     if how == "model":

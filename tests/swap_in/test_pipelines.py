@@ -193,6 +193,7 @@ def picture(pipe, call):
 @pytest.mark.parametrize(
     "recipe", [sd, sdxl, sd3, flux1, flux2, qwen, wan21, wan22, cogvideox, sana, sana_video, tiny, ltx, hunyuan]
 )
+@pytest.mark.quick_cases("^(qwen|wan22)$")
 def test_a_pipeline_gives_the_same_result_and_reloads(recipe, tmp_path, complaints):
     if recipe is sana_video and not hasattr(d, "SanaImageToVideoPipeline"):
         pytest.skip("This diffusers lacks the pipeline.")

@@ -93,6 +93,7 @@ def test_signatures_defaults_and_attributes_are_diffusers(name):
 
 
 @pytest.mark.parametrize("kind", present(*IN_DIFFUSERS))
+@pytest.mark.quick_cases("^(?!wan22|qwen$|hunyuan|ltx-)")
 def test_results_are_diffusers_even_on_sizes_that_it_truncates(kind, no_grad):
     # A round trip through HunyuanVideo's narrow groups amplifies the rounding of float32.
     dtype = torch.float64 if kind == "hunyuan" else torch.float32
@@ -235,6 +236,7 @@ def set_tiles(vae, size, stride):
 
 
 @every_model
+@pytest.mark.quick_cases("kl")
 def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
     mine, theirs = pair(kind)
     x, z = (
@@ -258,6 +260,7 @@ def test_tiling_and_slicing_give_diffusers_values(kind, no_grad):
 
 @kinds(*(kind for kind in IN_DIFFUSERS if kind in FAMILIES and kind not in ("taesd", "h3")), "qwen", "wan22")
 @given(size=st.integers(2, 40), stride=st.integers(9, 50), height=st.integers(1, 7), spare=st.integers(0, 3))
+@pytest.mark.quick_cases("wan")
 def test_no_tile_setting_changes_the_shape_or_the_range(kind, size, stride, height, spare, no_grad):
     mine = pair(kind)[0]
     list(mine.decoder.parameters())[-2].mul_(20)
@@ -352,6 +355,7 @@ def test_one_switch_bounds_the_memory(kind, no_grad):
 
 @kinds(*FAMILIES, "wan22", "dc-bn")
 @pytest.mark.parametrize("how", ["sequential", "block_level", "leaf_level", "device_map", "casting"])
+@pytest.mark.quick_cases("kl")
 def test_offloading_and_casting_work_on_encode_and_decode(kind, how, tmp_path, no_grad):
     mine, theirs = pair(kind)
     cpu = torch.device("cpu")

@@ -16,7 +16,7 @@ from tests.media import contents, pan, photo, vaezoo_command, write_video
 from tests.processes import command, environment, python
 from tests.zoo import close, every_family, pixels, small, smallest
 from vaezoo._registry import DATA
-from vaezoo.data import read
+from vaezoo.data import _companions, read
 from vaezoo.training import psnr
 from vaezoo.training._recipe import _update_average
 from vaezoo.training._statistics import with_measured_statistics
@@ -116,6 +116,7 @@ def test_two_ranks_train_as_one_process_does_with_twice_the_accumulation(kind, o
 
 
 @every_family
+@pytest.mark.quick_cases("kl")
 def test_every_family_trains_against_a_discriminator(kind, tmp_path):
     assert finetune(tmp_path, kind, "--steps=2", "--adversarial=0.1", "--checkpointing", "--bf16") == 0
     assert {"psnr", "ssim", "loss", "discriminator_term"} <= metrics(tmp_path / "out")[-1].keys()
@@ -207,6 +208,7 @@ def test_a_diverged_step_keeps_the_last_good_model(damage, tmp_path, capsys, mon
 @pytest.mark.parametrize(
     ("change", "words"), [("edit", "same.bmp"), ("validation", "validation files"), ("model", "other weights")]
 )
+@pytest.mark.quick_cases("edit")
 def test_a_run_does_not_resume_on_other_inputs(change, words, tmp_path, capsys):
     arguments(tmp_path, "kl", "")
     for name, shift in (("data/same.bmp", 0), ("one/a.bmp", 1), ("two/a.bmp", 2)):
@@ -270,3 +272,13 @@ def test_a_budget_changes_no_weight_and_one_that_is_too_small_is_refused_at_once
     assert finetune(tmp_path, "wan", *common, "--max-memory=1kB") != 0
     assert "smallest budget" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_goes_on_with_a_control_image_that_it_began_with(tmp_path, monkeypatch):
+    options = arguments(tmp_path, "kl", "out")[2:]
+    photo().save(tmp_path / "data" / "1.depth.png")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(_companions, "reason_for_picture", lambda *_: None)
+        assert vaezoo_command(*options, "--steps=1") == 0
+    assert vaezoo_command(*options, "--steps=2") == 0
+    assert "1.depth.png" in torch.load(tmp_path / "out" / "state.pt")["sources"]

@@ -40,12 +40,13 @@ class Checkpoint:
         described = claims.described or family.config_in_metadata(container.metadata, container.tensors)
         if not (claims.like or claims.published):
             described = (described or {}) | self._statistics_in_file(family, container) or None
+        stated_for_comfyui = {} if claims.like else _tensors_named(container, family.comfyui_settings)
         is_bare = not (claims.like or claims.published or claims.config or stored or "_class_name" in claims.overrides)
         if is_bare:
             claims = claims._replace(like=named_by_file(family, self.tensors, claims.label))
-        arch, assumed = settle(family, self.tensors, claims, stored, described)
-        if (assumed or arch.statistics() is None) and (relative := self._published_with_this_encoder(arch)):
-            arch, assumed = with_statistics_of(arch_of(relative.config), arch, claims.overrides), []
+        arch = settle(family, self.tensors, claims, stored, described)
+        if arch.statistics() is None and (relative := self._published_with_this_encoder(arch)):
+            arch = with_statistics_of(arch_of(relative.config), arch, claims.overrides)
         self.model = skeleton(arch, self.tensors)
         expected = self.model.state_dict()
         optional = (name for name in expected if _is_counter(name) or name in family.zeros_if_absent)
@@ -56,14 +57,7 @@ class Checkpoint:
         if is_bare and not named:
             _refuse_guessing(arch, {**claims.overrides, **(described or {})})
         self.model._candidates = (named.name,) if named else self.candidates or _candidates(self.model, exact=False)
-        if assumed:
-            self.model._assumed_statistics = {key: getattr(arch, key) for key in assumed}
-            values = ", ".join(f"{key}={getattr(arch, key)!r:.40}" for key in assumed)
-            warnings.warn(
-                f"{claims.label}: its config has no {' or '.join(assumed)}, so the default of {arch.config_class} is "
-                f"assumed ({values}). To choose, pass like= or config=.",
-                stacklevel=2,
-            )
+        self.model._comfyui_settings = stated_for_comfyui
         if others:
             listed = ", ".join(name[:60] for name in others[:20]) + ", and more" * (len(others) > 20)
             warnings.warn(
@@ -90,9 +84,8 @@ class Checkpoint:
     @staticmethod
     def _statistics_in_file(family: Family, container: Container) -> dict[str, Any]:
         """Some files have as tensors what belongs in the config."""
-        names = [name for name in container.readers if name.rpartition(".")[2] in family.statistics_as_tensors]
-        found = container.read(names) if names else {}
-        return {name.rpartition(".")[2]: values.flatten().tolist() for name, values in found.items()}
+        found = _tensors_named(container, family.statistics_as_tensors)
+        return {name: values.flatten().tolist() for name, values in found.items()}
 
     def _published_with_this_encoder(self, arch: Arch) -> Record | None:
         """Fine-tunes mostly keep the encoder, so a few of its values tell whose latents these are."""
@@ -131,6 +124,13 @@ class Checkpoint:
         # A copy, so that the model does not change with the file or with the caller's tensors.
         copy = not self._container.disposable or tensor.nbytes != tensor.untyped_storage().nbytes()
         return tensor.reshape(expected.shape).to(device, target, copy=copy, memory_format=torch.contiguous_format)
+
+
+def _tensors_named(container: Container, last_parts: tuple[str, ...]) -> dict[str, Tensor]:
+    """Copies of the tensors whose names end in one of `last_parts`, by that part."""
+    names = [name for name in container.readers if name.rpartition(".")[2] in last_parts]
+    found = container.read(names) if names else {}
+    return {name.rpartition(".")[2]: values.detach().to("cpu", copy=True) for name, values in found.items()}
 
 
 def dtype_for(arch: Arch, name: str, tensor: Tensor, wanted: torch.dtype | None) -> torch.dtype:

@@ -61,8 +61,11 @@ def files_of_model(path: Path) -> list[Path]:
     """All that loading `path` reads. Empty if it is not on disk."""
     if not path.exists():
         return []
-    weights, config = find_on_disk(path, None, None)
-    shards = [weights.parent / name for name in shards_of(weights)] if weights.suffix == ".json" else []
+    try:
+        weights, config = find_on_disk(path, None, None)
+        shards = [weights.parent / name for name in shards_of(weights)] if weights.suffix == ".json" else []
+    except CheckpointError:  # It may be a config alone. Otherwise, loading it says what is wrong.
+        return [path]
     return [file for file in (weights, config, *shards) if file is not None]
 
 

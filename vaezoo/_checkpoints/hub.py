@@ -139,7 +139,9 @@ class _Repo:
             raise _failure(self.name, name, error) from error
 
     def refusal(self, error: Any, status: int) -> NotFoundError:
-        said = " ".join(str(getattr(error, "server_message", None) or "Check the token.").split())[:400]
+        said = " ".join(
+            str(getattr(error, "server_message", None) or "Check its name, and if it is private, the token.").split()
+        )[:400]
         return NotFoundError(f"{self.name}: the hub refused the request (HTTP {status}): {said}")
 
     def resolve(self) -> bool:

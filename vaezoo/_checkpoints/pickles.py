@@ -115,6 +115,9 @@ class Pickle:
     def _open_zip(self, file: IO[bytes]) -> Any:
         with zipfile.ZipFile(file) as archive:
             members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+            for member in members.values():
+                # After `set_crc32_options(False)`, torch writes no checksums. zipfile checks none that is None.
+                member.CRC = member.CRC or None  # type: ignore[assignment]
             if "constants.pkl" in members:
                 raise CheckpointError("is a TorchScript archive. Save the model's state_dict() instead")
             if "data.pkl" not in members:

@@ -1,5 +1,7 @@
 """Picks the autoencoder out of a checkpoint's names, or says what the checkpoint is instead."""
 
+import functools
+import itertools
 import re
 import warnings
 from collections.abc import Collection, Mapping
@@ -17,7 +19,8 @@ _ANCHOR = re.compile(rf"((?:.*\.)?)(?:en|de)coder\.(?:{_PARTS}|transformer_block
 _BARE_DECODER = re.compile(r"((?:.*?\.)??)(?:up_blocks|up|upsamples|stages)\.\d+\.")
 _USUAL_NEIGHBOURS = re.compile(
     r"(loss|lpips|perceptual|disc|(model_)?ema|optim|model\.|unet|transformer|cond_stage|conditioner|text_encoder"
-    r"|denoiser|logvar$|global_step$|step$|epoch$|rng|callbacks|lr_sched|scheduler|scaler|hyper_param|loops)"
+    r"|denoiser|logvar$|global_step$|step$|epoch$|rng|callbacks|lr_sched|scheduler|scaler|hyper_param|loops"
+    r"|audio_vae|vocoder|text_embedding_projection|betas$|.*alphas_cumprod|posterior_|scale_factor$|v_pred$|ztsnr$)"
 )
 _AVERAGED = r"(^|[._])ema([._]|$)"
 _ADAPTER = r"lora[._]|\.(lokr|hada)_|\.dora_"
@@ -46,12 +49,16 @@ def select(tensors: Mapping[str, Tensor]) -> tuple[Family, dict[str, str], list[
     """The family, the autoencoder's names in the file and within itself, and the unknown networks beside it."""
     plain = {name: unwrapped(name) for name in tensors}
     inside = _inside(plain)
+    beside = _unknown_parts_beside(plain, inside)
+    if beside and mentions(plain.values(), r"(^|\.)tiny_vae\."):
+        parts = ", ".join(beside)[:200]
+        raise CheckpointError(f"is an unsupported autoencoder: a tiny one inside further layers ({parts}), like fal's")
     if mentions(inside.values(), rf"{_ADAPTER}|{'|'.join(_UNSUPPORTED)}"):
         raise CheckpointError(_what_else(inside.values()))
     family = family_of({own: tensors[name] for name, own in inside.items() if _root(own) in _HALVES})
     inside = {name: own for name, own in inside.items() if own not in family.unread}
     others = sorted({_root(own) for own in inside.values()} - {*_HALVES, *family.outside_halves})
-    return family, {name: own for name, own in inside.items() if _root(own) not in others}, others
+    return family, {name: own for name, own in inside.items() if _root(own) not in others}, others + beside
 
 
 def family_of(tensors: Mapping[str, Tensor]) -> Family:
@@ -103,6 +110,24 @@ def _inside(plain: Mapping[str, str]) -> dict[str, str]:
         root for family in families().values() for root in family.outside_halves if not re.fullmatch(_PARTS, root)
     }
     return {name: own if _root(own) in outside else f"decoder.{own}" for name, own in inside.items()}
+
+
+def _unknown_parts_beside(plain: Mapping[str, str], inside: Mapping[str, str]) -> list[str]:
+    """The networks outside the autoencoder's prefix, except those that usually lie there and its own copies."""
+    prefix = functools.reduce(_shared_start, (plain[name].split(".")[:-1] for name in inside))
+    outer_names = [own for name, own in plain.items() if name not in inside]
+    copies = tuple({match[1] for own in outer_names if (match := _ANCHOR.match(own)) and match[1]})
+    names_by_part = dict[str, list[str]]()
+    for own in outer_names:
+        path = own.split(".")
+        shared = len(_shared_start(path[:-1], prefix))
+        if not (own.startswith(copies) or _USUAL_NEIGHBOURS.match(".".join(path[shared:]))):
+            names_by_part.setdefault(".".join(path[: shared + 1]), []).append(own)
+    return sorted(part for part, names in names_by_part.items() if not mentions(names, f"{_DENOISER}|{_AVERAGED}"))
+
+
+def _shared_start(first: list[str], second: list[str]) -> list[str]:
+    return [part for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second))]
 
 
 def _root(name: str) -> str:

@@ -1,9 +1,8 @@
-"""Settles a checkpoint's architecture from all that says something about it, and assumes nothing without a warning."""
+"""Settles a checkpoint's architecture from all that is known of it, and guesses only where published models agree."""
 
 import contextlib
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -34,12 +33,8 @@ class Claims(NamedTuple):
 
 def settle(
     family: Family, tensors: Mapping[str, Tensor], claims: Claims, stored: Config | None, described: Config | None
-) -> tuple[Arch, list[str]]:
-    """The architecture, and the keys of its statistics that a config lacks, which then have their class's defaults.
-
-    `stored` is the config in the metadata of our own files, and `described` what the authors' metadata says.
-    """
-    missing = list[str]()
+) -> Arch:
+    """`stored` is the config in the metadata of our own files, and `described` what the authors' metadata says."""
     overrides, config = in_our_terms(claims.overrides), claims.config and in_our_terms(claims.config)
     like = claims.like or (None if config else claims.published)
     model = arch_of(like.config) if like else None
@@ -54,26 +49,22 @@ def settle(
         if arch.family != family.name:
             raise CheckpointError(f"is of the {family.name} family, but its config is of the {arch.family} family")
         if not like:
-            arch, missing = _with_missing_statistics(arch, config | overrides, claims, stored)
+            arch = _with_missing_statistics(arch, config | overrides, claims, stored)
     else:
         known = (model.to_config() if model else {}) | (described or {}) | (config or {}) | overrides
         arch = inferred(family, tensors, family.archs[0].unknown_statistics | known)
         # What the caller typed comes before the shapes, so that it has an effect or fails their check.
         arch = arch_of(arch.to_config() | {key: value for key, value in overrides.items() if value is not None})
         keys = [key for kind in family.archs for key in kind.keys()]  # noqa: SIM118
-        if family.hidden_in_shapes and not known.keys() - {"_class_name"} and Shapes(tensors).has("decoder"):
-            warnings.warn(
-                f"{claims.label}: has no config, and shapes do not show {family.hidden_in_shapes}. Those of the "
-                "published model with such shapes are assumed. To choose, pass like= or config=.",
-                stacklevel=2,
-            )
+        if Shapes(tensors).has("decoder"):
+            family.refuse_guessing(arch, known)
     if like and model:
         _check_likeness(arch, model, like.name, tensors)
         arch = with_statistics_of(model, arch, overrides)
     is_typed = overrides == claims.overrides and "_diffusers_version" not in overrides  # And not written by a program.
     if is_typed and (unknown := [key for key in overrides if key not in keys and not str(key).startswith("_")]):
         raise CheckpointError(f"has no config key {unknown[0]!r:.60}. Its keys are: {', '.join(arch.keys())}")
-    return arch, missing
+    return arch
 
 
 def named_by_file(family: Family, tensors: Mapping[str, Tensor], label: str) -> Record | None:
@@ -111,14 +102,27 @@ def _statistics(config: Mapping[str, Any], arch: Arch) -> Config:
     return {key: value for key, value in config.items() if key in arch.statistics_keys}
 
 
-def _with_missing_statistics(
-    arch: Arch, config: Config, claims: Claims, stored: Config | None
-) -> tuple[Arch, list[str]]:
+def _with_missing_statistics(arch: Arch, config: Config, claims: Claims, stored: Config | None) -> Arch:
     """Old configs have no scale. diffusers then uses its class's default, which only fits Stable Diffusion."""
     missing = [key for key in arch.unknown_statistics if key not in (*config, *arch.extensions) and key in arch.keys()]  # noqa: SIM118
-    if missing and (known := stored or (claims.published and arch_of(claims.published.config).to_config())):
-        return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch)), []
-    return arch, missing
+    if not missing:
+        return arch
+    known = stored or (claims.published and arch_of(claims.published.config).to_config())
+    known = known or _agreed_statistics(arch, config)
+    if known is None:
+        return arch_of(arch.to_config() | arch.unknown_statistics)
+    return arch_of(arch.to_config() | _statistics(known, arch) | _statistics(config, arch))
+
+
+def _agreed_statistics(arch: Arch, config: Config) -> Config | None:
+    """The statistics that all published models with these shapes have, if `config` has no others."""
+    published = (arch_of(record.config) for record in RECORDS.values())
+    alike = [model for model in published if type(model) is type(arch) and not model.differences(arch)]
+    if len({repr(model.statistics()) for model in alike}) != 1:
+        return None
+    agreed = _statistics(alike[0].to_config(), arch)
+    with_own = arch_of(arch.to_config() | agreed | _statistics(config, arch))
+    return agreed if repr(with_own.statistics()) == repr(alike[0].statistics()) else None
 
 
 def _check_likeness(arch: Arch, model: Arch, name: str, tensors: Mapping[str, Tensor]) -> None:

@@ -128,7 +128,11 @@ def _finetune(sub: argparse.ArgumentParser) -> None:
         help="a folder for model.safetensors, metrics.jsonl, validation.png and state.pt",
     )
     add("--like", metavar="NAME", help="the published model that a lone file is like")
-    add("--fresh", action="store_true", help="start from random weights; MODEL is then a name")
+    add(
+        "--fresh",
+        action="store_true",
+        help="start from random weights; MODEL gives only the sizes, and may be a config",
+    )
     add("--decoder-only", action="store_true", help="freeze the encoder, so that the latents stay as they are")
     add("--steps", type=int, default=1000, metavar="N", help="raise it to go on with a finished run (default: 1000)")
     add("--lr", type=float, default=1e-5, help="the peak learning rate (default: 1e-5)")

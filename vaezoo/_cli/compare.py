@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._loading import computing_device, inspect
+from .._loading import BOTH_HALVES, computing_device, inspect, require_halves
 from .._overwriting import check_stamped_outputs, is_stamped, location_id, model_id, stamp_of
 from ..data import _images, _sources
 from ..data._options import Options
@@ -30,8 +30,11 @@ def run(args: Namespace) -> int:
                 files=[path for path in sources.files if path.resolve() != args.output.resolve()]
             )
         check_stamped_outputs({args.output: stamp}, sources.files, args.models, args.force)
+    descriptions = [inspect(model, like=args.like) for model in args.models]
+    for model, description in zip(args.models, descriptions):
+        require_halves(model, BOTH_HALVES, present=description.parts)
     # One size for all models, so that they are scored on the same pixels.
-    sizing = Sizing.of(options, math.lcm(*(inspect(model, like=args.like).spatial_factor for model in args.models)))
+    sizing = Sizing.of(options, math.lcm(*(description.spatial_factor for description in descriptions)))
     distance = distance_named(args.perceptual)
     if isinstance(distance, torch.nn.Module):
         distance.to(computing_device(args.device))

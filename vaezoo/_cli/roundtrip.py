@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from .._errors import NotFoundError, UsageError
-from .._overwriting import check_stamped_outputs, is_stamped, location_id, model_id, stamp_of
+from .._overwriting import check_stamped_outputs, is_stamped, is_untouched, location_id, model_id, stamp_of
 from .._registry import DATA
 from ..data import _images, _sources
 from ..data._media import VIDEOS, failing_alone
@@ -87,10 +87,10 @@ def _jobs(source: Path, output: Path | None, exclude: list[str] | None) -> list[
 
 
 def _beside_other_results(default: Path, stamp: str) -> Path:
-    """`default`, or a numbered name if that holds the result of another model, input or option."""
+    """`default`, or a numbered name if that holds an edited result, or that of another model, input or option."""
     numbered = (default.with_stem(f"{default.stem}-{number}") for number in itertools.count(2))
     return next(
-        path for path in itertools.chain([default], numbered) if is_stamped(path, stamp) or not is_stamped(path)
+        path for path in itertools.chain([default], numbered) if is_untouched(path, stamp) or not is_stamped(path)
     )
 
 

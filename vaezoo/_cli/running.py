@@ -2,12 +2,14 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from .._kernels.cpu.pages import keep_freed_memory
+from .._loading import BOTH_HALVES
 from ..data._codec import Codec
 from .report import failure
 
@@ -20,9 +22,9 @@ def picked(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
-def open_model(args: Namespace, model: str, fingerprints: bool = False) -> Codec:
+def open_model(args: Namespace, model: str, halves: Sequence[str] = BOTH_HALVES, fingerprints: bool = False) -> Codec:
     keep_freed_memory()
-    return Codec(model, **picked(args, *MODEL_OPTIONS), fingerprints=fingerprints)
+    return Codec(model, halves, **picked(args, *MODEL_OPTIONS), fingerprints=fingerprints)
 
 
 def print_failure(path: Path, cause: str) -> None:

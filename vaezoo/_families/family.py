@@ -39,6 +39,8 @@ class Family:
     """
     in_comfyui: Callable[[Any], InComfyUI] = InComfyUI
     """Is given ComfyUI's model, for the node."""
+    comfyui_settings: tuple[str, ...] = ()
+    """The names of those tensors, if a file's own values of them are to be saved again. They are among `unread` too."""
     reading: Callable[[Names], Layout] | None = None
     """Every renaming that a file may need, if that is more than the first of `layouts`."""
     outside_halves: tuple[str, ...] = ("quant_conv", "post_quant_conv")
@@ -58,8 +60,8 @@ class Family:
     """Reads the authors' own description from a file's metadata. It is also given all the names in the file."""
     metadata: Callable[[Arch, str], dict[str, str]] = lambda arch, layout: {}
     """Writes that description, for a layout."""
-    hidden_in_shapes: str = ""
-    """Settings that differ between the published models, and that a file without a config leaves to a guess."""
+    refuse_guessing: Callable[[Any, Config], None] = lambda arch, known: None
+    """Is given a decoder's arch as read from shapes, and the settings that are known. It raises if others are open."""
 
 
 @functools.cache

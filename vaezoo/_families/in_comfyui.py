@@ -33,7 +33,7 @@ class InComfyUI:
         """Our latents as ComfyUI's inner model gives them."""
         return z
 
-    def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def decoding(self, served: Any, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """What to do to ComfyUI's latents first, and more keywords for `decode`. `served` has the `attributes`."""
         return z, {}
 

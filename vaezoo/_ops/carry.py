@@ -14,7 +14,7 @@ from .._kernels.torch.padding import History
 from .blocks import Block, run
 from .conv import conv, stands_in_for
 from .maps import FeatureMap, computed, concat, graph_of, like, mapped, no_frames, section, with_history
-from .ordinary import LayerError, base_of, declared_weight, is_ordinary
+from .ordinary import LayerError, base_of, declared_weight, fallback_reason, is_ordinary
 from .pending import Pending
 from .weights import compute_dtype
 
@@ -191,6 +191,10 @@ def check_frames(layer: nn.Module, y: FeatureMap, expected: int) -> None:
 
 def unused(layer: nn.Module, x: Tensor) -> Tensor:
     """A zero that depends on the layer's weights. DDP expects a gradient for each, even from a batch of images."""
+    weights = list(layer.parameters())
+    is_sharded = any(hasattr(weight, "device_mesh") for weight in weights)  # FSDP gathers them only in a call.
+    if fallback_reason(layer) is not None and not is_sharded:  # Other people's code must not see a made-up input.
+        return sum((weight.sum() * 0 for weight in weights if weight.device == x.device), x.new_zeros(())).to(x.dtype)
     base = base_of(layer)
     blank = x.new_zeros(1, base.in_channels, *base.kernel_size, dtype=compute_dtype(layer, x.dtype, x.device))
     return (layer(blank) * 0).sum().to(x.dtype)

@@ -61,6 +61,8 @@ class Network(nn.Module):
         self._candidates: tuple[str, ...] = ()
         self._assumed_statistics: dict[str, object] = {}
         """The config values that are a guess. No file gets them."""
+        self._comfyui_settings: dict[str, Tensor] = {}
+        """The tensors of `Family.comfyui_settings` that the model's file had."""
         self._compiled_steps: CompiledSteps | None = None
         self._max_memory: int | None = None
         """The budget of the calls that name none."""

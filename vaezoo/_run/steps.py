@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._cache import Cache, add_prefix, strip_prefix
-from .._chunking import Direction
+from .._chunking import Direction, Timing
 from .._errors import ShapeError, UsageError
 from . import passes, temporal_tiles
 from .call import Call
@@ -19,10 +19,12 @@ from .output import Output, without_frames
 
 WAITING = "waiting"
 """The cache entry of frames that do not fill a chunk yet."""
+LAST_FRAME = "last_frame"
+"""The cache entry of the last frame that was taken, if the end of the stream may have to repeat it."""
 CLOSED = "closed"
 """An empty cache entry: the stream began with too few frames to go on."""
 POSITION = "position"
-"""An empty entry of a model that looks ahead. Its shape is (0, frames taken so far, count of the layers' entries)."""
+"""An empty entry, if the timing `counts_frames`. Its shape is (0, frames taken, count of the layers' entries)."""
 TAIL = "tail"
 """In a stream by windows: the last window's end."""
 WINDOW = "window"
@@ -49,8 +51,9 @@ class _Unpacked(NamedTuple):
     layer_entries: Cache
     fixed_conditions: Cache
     waiting: Tensor | None
+    last_frame: Tensor | None
     frames_seen: int
-    """For a model that does not look ahead, any count above 0 means the same."""
+    """Unless the timing `counts_frames`, this tells only whether the stream has begun."""
     entry_count: int | None
     """How many `layer_entries` there should be, if the cache tells."""
 
@@ -66,23 +69,35 @@ def step(steps: Steps, x: Tensor, cache: Cache, last: bool) -> tuple[Tensor, Cac
     if steps.options.window is not None or WINDOW in own:
         y, next_cache = _step_by_windows(steps, x, own, last)
     else:
-        y, next_cache = _step_by_chunks(steps, x, _unpacked(own), last)
+        y, next_cache = _step_by_chunks(steps, x, _unpacked(own, steps.model._timing()), last)
     return y, add_prefix(next_cache, half)
 
 
-def _unpacked(cache: Cache) -> _Unpacked:
+def _unpacked(cache: Cache, timing: Timing) -> _Unpacked:
     fixed = {key: entry for key, entry in cache.items() if key.startswith(FIXED)}
-    entries = {key: entry for key, entry in cache.items() if key not in fixed and key not in (WAITING, POSITION)}
-    frames_seen, entry_count = (1 if entries else 0), None
+    not_of_layers = {WAITING, LAST_FRAME, POSITION, *fixed}
+    entries = {key: entry for key, entry in cache.items() if key not in not_of_layers}
+    frames_seen = timing.factor if entries else 0
+    entry_count = None
     if POSITION in cache:
         _, frames_seen, entry_count = cache[POSITION].shape
-    return _Unpacked(entries, fixed, cache.get(WAITING), frames_seen, entry_count)
+    return _Unpacked(
+        layer_entries=entries,
+        fixed_conditions=fixed,
+        waiting=cache.get(WAITING),
+        last_frame=cache.get(LAST_FRAME),
+        frames_seen=frames_seen,
+        entry_count=entry_count,
+    )
 
 
 def _step_by_chunks(steps: Steps, x: Tensor, cache: _Unpacked, last: bool) -> tuple[Tensor, Cache]:
+    timing = steps.model._timing()
     if cache.waiting is not None:
         x = torch.cat([cache.waiting.to(x), x], 2)
-    usable = steps.model._timing().usable(steps.direction, x.shape[2], not cache.frames_seen, last)
+    if last and timing.keeps_last_frame(steps.direction):
+        x = _padded_to_valid_length(x, cache, timing)
+    usable = timing.usable(steps.direction, x.shape[2], not cache.frames_seen, last)
     position = StreamPosition(cache.layer_entries, cache.frames_seen, last, cache.fixed_conditions)
     shape = _with_frames(x, usable)
     call = steps.model._call(
@@ -98,19 +113,32 @@ def _step_by_chunks(steps: Steps, x: Tensor, cache: _Unpacked, last: bool) -> tu
     if last:
         return y, {}
     _check_entries(cache, entries)
-    return y, entries | _bookkeeping(call, x, cache.frames_seen, entry_count=len(entries))
+    return y, entries | _bookkeeping(call, x, cache, entry_count=len(entries))
 
 
-def _bookkeeping(call: Call, x: Tensor, frames_seen: int, entry_count: int) -> Cache:
+def _padded_to_valid_length(x: Tensor, cache: _Unpacked, timing: Timing) -> Tensor:
+    """The last step's frames, with the padding that `encode(pad=True)` would give the whole clip."""
+    total = cache.frames_seen + x.shape[2]
+    last_frame = x[:, :, -1:] if x.shape[2] else cache.last_frame
+    if last_frame is None or timing.is_valid(total):
+        return x
+    return torch.cat([x, last_frame.to(x).expand(-1, -1, timing.next_safe(total) - total, -1, -1)], 2)
+
+
+def _bookkeeping(call: Call, x: Tensor, cache: _Unpacked, entry_count: int) -> Cache:
     """The entries of the next cache that belong to no layer."""
     timing, direction = call.request.timing, call.request.direction
     taken = call.request.shape[2]
     entries: Cache = {}
-    if timing.delay(direction) and entry_count:
-        entries[POSITION] = x.new_empty(0, frames_seen + taken, entry_count)
+    if timing.counts_frames(direction) and entry_count:
+        entries[POSITION] = x.new_empty(0, cache.frames_seen + taken, entry_count)
+    if timing.keeps_last_frame(direction) and taken:
+        entries[LAST_FRAME] = x[:, :, taken - 1 : taken].clone(memory_format=torch.contiguous_format)
+    elif cache.last_frame is not None:
+        entries[LAST_FRAME] = cache.last_frame
     if taken < x.shape[2]:
         entries[WAITING] = x[:, :, taken:].clone(memory_format=torch.contiguous_format)
-    if not frames_seen and taken and not timing.can_continue(direction, taken):
+    if not cache.frames_seen and taken and not timing.can_continue(direction, taken):
         entries[CLOSED] = x.new_empty(0)
     if entries or entry_count:
         entries |= {name: value for name, value in call.conditions.items() if name.startswith(FIXED)}

@@ -22,6 +22,7 @@ from .._kernels import torch_private
 from .._kernels.devices import RandomState
 from .._ops.witness import Witness
 from . import backward, backward_plans, execute, limits, rerun
+from .cache_snapshots import CacheSnapshots
 from .call import Call
 from .execute import Result
 from .request import BackwardPlan, Plan
@@ -53,7 +54,7 @@ class _Piece:
     """The input and the conditions."""
     given_cache: Cache
     versions: list[int]
-    """Those of `sources` and of the given cache's entries."""
+    """The versions of `sources` and of the given cache's entries."""
     weights: list[Tensor]
     """The trainable tensors that no earlier piece has as inputs."""
     next_cache_keys: list[str]
@@ -87,9 +88,7 @@ class Sweep:
         """Why no backward pass can be right."""
 
         self._chunks: list[_NotedChunk] = []
-        self._first_cache = None if given_cache is None else _detached(given_cache)
-        self._snapshots: dict[int, Cache] = {}
-        """The caches before some chunks, by the chunk's number."""
+        self._snapshots = CacheSnapshots(call.request, None if given_cache is None else _detached(given_cache))
         self._snapshot_borders = self._borders_of_forward_pass()
         self._weights = {id(tensor): tensor for tensor in call.layers.tensors if tensor.requires_grad}
         """The model's trainable weights, and then those that other people's code has brought in."""
@@ -130,7 +129,7 @@ class Sweep:
         self._chunks.append(_NotedChunk(self._compact(call), chunk, x.detach(), random_state))
         if cache is None or number not in self._snapshot_borders:
             return False
-        self._keep_snapshot(number, cache)
+        self._snapshots.keep(number, cache)
         return True
 
     def attach(
@@ -197,10 +196,6 @@ class Sweep:
             request = self._chunks[-1].call.request
         return Call(call.model, request, _detached(call.conditions), self._layers)
 
-    def _keep_snapshot(self, number: int, cache: Cache) -> None:
-        is_offloaded = self._request.offload and self._request.device.type != "meta"
-        self._snapshots[number] = {key: entry.cpu() if is_offloaded else entry for key, entry in cache.items()}
-
     # The backward pass
 
     def go_back(self, piece: _Piece, needs_grad: Sequence[bool], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -256,12 +251,12 @@ class Sweep:
     def _end_backward_pass(self) -> None:
         self._cache_grads = {}
         self._leaf_grads = {}
-        self._snapshots = {}
+        self._snapshots.clear()
         if not self._frees_at_the_end:
             return
         self._is_freed = True
         self._chunks = []
-        self._first_cache = None
+        self._snapshots.first_cache = None
         for piece in self._live_pieces:
             piece.call = piece.call._replace(conditions={})
             piece.sources = []
@@ -350,38 +345,21 @@ class Sweep:
         return [_NotedChunk(call, chunk, x.detach(), state) for chunk, state in zip(chunks, states)], range(len(chunks))
 
     def _cache_before(self, chunks: list[_NotedChunk], number: int) -> Cache | None:
-        """Rebuilds a chunk's cache from the nearest snapshot, and takes new snapshots on the way."""
-        if self._first_cache is None and len(chunks) == 1:
+        if self._snapshots.first_cache is None and len(chunks) == 1:
             return None
         plan = self._planned(chunks[number].call)
-        start, cache = self._nearest_snapshot(number)
-        free_snapshots = plan.snapshots - len(self._snapshots)
-        new_borders = {start + distance for distance in borders_to_keep(number - start + 1, free_snapshots)}
-        for position in range(start, number):
-            if position in new_borders:
-                self._keep_snapshot(position, cache)
-            owns_cache = position != start and position not in new_borders
-            cache = self._advanced(chunks[position], plan.advance, cache, owns_cache)
-        return cache
 
-    def _nearest_snapshot(self, number: int) -> tuple[int, Cache]:
-        """The last snapshot up to chunk `number`, on the device. It uses up that chunk's own and later ones."""
-        self._snapshots = {border: cache for border, cache in self._snapshots.items() if border <= number}
-        start = max(self._snapshots, default=0)
-        snapshot = self._snapshots.get(start) or self._first_cache or {}
-        if start == number:
-            self._snapshots.pop(start, None)
-        return start, {key: entry.to(self._request.device) for key, entry in snapshot.items()}
+        def advance(position: int, cache: Cache, owns_cache: bool) -> Cache:
+            call, chunk, x, _ = chunks[position]
+            with (
+                execute.running(call, plan.advance, witness=self._witness, is_rerun=True),
+                self._mode.autocasting(),
+                chunks[position].drawing_again(),
+            ):
+                chunk = chunk._replace(last=False)
+                return execute.run_chunk(call, plan.advance, chunk, x, cache=cache, owns_cache=owns_cache) or {}
 
-    def _advanced(self, noted: _NotedChunk, plan: Plan, cache: Cache, owns_cache: bool) -> Cache:
-        """The cache after the chunk."""
-        chunk = noted.chunk._replace(last=False)
-        with (
-            execute.running(noted.call, plan, witness=self._witness, is_rerun=True),
-            self._mode.autocasting(),
-            noted.drawing_again(),
-        ):
-            return execute.run_chunk(noted.call, plan, chunk, noted.x, cache=cache, owns_cache=owns_cache) or {}
+        return self._snapshots.cache_before(number, plan.snapshots, advance)
 
 
 class _OutputGrads:

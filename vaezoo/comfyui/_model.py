@@ -75,7 +75,8 @@ class Served(Weights):
 
     def decode(self, z: Tensor, output_buffer: Tensor | None = None, **_: Any) -> Tensor:
         """With `output_buffer`, only one chunk of frames at a time lies on the device."""
-        (z, how), options = self._conventions.decoding(self, z), self._options("decode", self._unpacked(z.shape))
+        z, how = self._conventions.decoding(self, self._vae, z)
+        options = self._options("decode", self._unpacked(z.shape))
         with self._running() as vae:
             z, done = self._conventions.to_ours(vae, z), 0
             if output_buffer is None:

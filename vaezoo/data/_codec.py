@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,22 +13,25 @@ from torch import Tensor
 from .._autoencoder import Autoencoder, checked_options
 from .._errors import UsageError
 from .._latents import Posterior
-from .._loading import computing_device, floating_dtype, load, shareable_name
+from .._loading import BOTH_HALVES, computing_device, floating_dtype, load, require_halves, shareable_name
 from .._run.model import HALVES
 from .._run.temporal_tiles import checked_window
 from . import _fingerprints
 from ._latent_files import Header
+from ._options import Options
+from ._sizing import Sizing
 
 CHUNK = 8
 """Frames after a clip's first: CogVideoX needs this many, and the others do not mind."""
 
 
 class Codec:
-    """`model` is a source for `vaezoo.load`, or a model of the caller's, which is not changed."""
+    """`model` must have the `halves`. It is a source for `vaezoo.load`, or the caller's model, which is not changed."""
 
     def __init__(
         self,
         model: Any,
+        halves: Sequence[str],
         *,
         like: str | None = None,
         device: Any = None,
@@ -50,6 +53,7 @@ class Codec:
         else:
             place, own = computing_device(device), True
             self.vae, self.name = load(model, like=like), shareable_name(model)
+        require_halves(self.name, halves, present=[h for h in BOTH_HALVES if getattr(self.vae, h) is not None])
         self.paths = [model] if isinstance(model, str | os.PathLike) else []
         weights = self.vae.state_dict() if fingerprints else {}
         self.fingerprint = _fingerprints.of_weights(weights)
@@ -66,6 +70,9 @@ class Codec:
         if self.window:
             checked_window(self.vae.arch, self.window)
         self._options: dict[str, Any] = {"max_memory": budget, "output_device": "cpu"}
+
+    def sizing(self, options: Options, multiple: int) -> Sizing:
+        return Sizing.of(options, multiple, least_side=self.vae.spatial_factor * self.vae.arch.least_latent_side)
 
     def encoder_fingerprint(self, dtype: torch.dtype) -> str:
         """Of all the weights that decide the latents, rounded to the `dtype` that it computes in."""
@@ -127,11 +134,25 @@ class Codec:
 
     @torch.no_grad()
     def decode_clip(self, chunks: Iterable[Tensor], window: Any = None) -> Iterator[Tensor]:
-        """Latents as `encode_clip` or `latent_chunks` cuts them, to pixels. All are (B, C, T, H, W)."""
+        """Latents as `recut_for_decoding` or `latent_chunks` cuts them, to pixels. All are (B, C, T, H, W)."""
         if self.vae.causal:
             yield from self.vae.decode_stream(chunks, window=window or self.window, **self._options)
         else:
             yield from (self.decode(z.squeeze(2)).unsqueeze(2) for z in chunks)
+
+    def recut_for_decoding(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The latents that `encode_clip` gives, cut as `decode_clip` takes them. Some decoders take them in pairs."""
+        timing, waiting = self.vae.arch.timing, list[Tensor]()
+        size = timing.total("encode", timing.next_safe(2)) if self.vae.causal else 1
+        for z in chunks:
+            waiting += z.split(1, 2)
+            if len(waiting) >= size:
+                step = timing.later("decode")
+                taken = size + (len(waiting) - size) // step * step
+                yield torch.cat(waiting[:taken], 2)
+                waiting, size = waiting[taken:], step
+        if waiting:
+            yield torch.cat(waiting, 2)
 
     def latent_chunks(self, z: Tensor) -> Iterable[Tensor]:
         return z.split(self.vae.arch.timing.sizes("decode", z.shape[2], True, 2) if self.vae.causal else 1, 2)

@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._atomic import naming_write_errors
-from .._errors import MediaError, UsageError
+from .._errors import MediaError
 from .._overwriting import check_outputs
 from . import _cutting, _fingerprints, _images, _latent_files, _workers
 from ._captions import Captions
 from ._codec import Codec
+from ._companions import mask_of
 from ._items import FLIPPED
 from ._latent_files import Header
 from ._matching import Matching
@@ -27,7 +28,7 @@ from ._pixels import Clip, is_clip
 from ._report import Report
 from ._reuse import Reuse
 from ._sizing import Sizing
-from ._sources import Sources, mask_of
+from ._sources import Sources
 from ._spool import Spool
 from ._store import Store
 
@@ -63,15 +64,13 @@ class Encoder:
     """Building one reads the output folder, and changes nothing."""
 
     def __init__(self, codec: Codec, options: Options, sources: Sources, captions: Captions, output: Path) -> None:
-        if codec.vae.encoder is None:
-            raise UsageError(f"{codec.name}: the encoder is absent from this checkpoint.")
         if codec.statistics is None:
             warnings.warn(
                 "the latent statistics are unknown, so these files cannot be normalised. Use --like.", stacklevel=3
             )
         self._codec, self._options, self._sources, self._captions = codec, options, sources, captions
         # FLUX.2 packs its latents in patches, which must come out whole.
-        self._sizing = Sizing.of(
+        self._sizing = codec.sizing(
             options, codec.vae.spatial_factor * math.lcm(*(codec.statistics or {}).get("patch", [1]))
         )
         self._report, self._frames, self._channels = Report(), 0, codec.vae.pixel_channels
@@ -99,6 +98,12 @@ class Encoder:
         self._bar, self._on_failure = bar, on_failure
         self._reuse = Reuse(self._store, self._matching, self._sources, share, self._report)
         self._report.ignored |= self._sources.ignored if is_first_rank else {}
+        if is_first_rank and (kept := self._matching.of_similar_input):
+            warnings.warn(
+                f"This input shares most of its files with an earlier one. That one's {len(kept)} other items stay in "
+                f"the training set, such as {self._store.path(kept[0].name)}. Delete them if they are not wanted.",
+                stacklevel=3,
+            )
         self._store.prepare(self._matching.labels[path].name for path in share)
         batch_size = batch_size or (1 if self._codec.device.type == "cpu" else 8)
         waiting: dict[tuple[int, ...], list[Job]] = {}
@@ -141,7 +146,7 @@ class Encoder:
         about: dict[str, Any] = {
             "source": name,
             "input_id": input_id,
-            "source_stat": stat,
+            "source_stat": stat + _latent_files.LINKED if self._matching.is_linked(path) else stat,
             "source_fingerprint": fingerprint,
         }
         about |= {"caption": caption, "mask_fingerprint": mask_file and _fingerprints.of_file(mask_file)}

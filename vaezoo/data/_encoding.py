@@ -100,14 +100,13 @@ def encode(
         raise UsageError(f"rank must be below world_size, which is {world_size}, but it is {rank}.")
     folder = Path(output).expanduser()
     sources = _sources.find(source, folder, exclude)
-    captions = Captions(sources.root, sources.files)
-    for table, has_captions in captions.tables.items():
-        if table in sources.ignored:
-            sources.ignored[table] = "is a table of captions" if has_captions else "has no columns file_name and text"
+    captions = Captions(sources)
+    sources = captions.applied_to(sources)
     if any(path.suffix.lower() in VIDEOS for path in sources.files):
         _pixels.videos()  # A missing extra should show now, and not hours in.
     codec = Codec(
         vae,
+        ["encoder"],
         like=like,
         device=device,
         dtype=dtype,

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .._atomic import replacing
 from .._errors import MediaError, UsageError, VaezooError
+from .._overwriting import seal
 from ._media import IMAGES, PLUG_INS, Frame, as_rgb, check_size, to_bytes, with_channels
 
 _ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")
@@ -26,6 +27,10 @@ _FORMATS = (*_ANIMATED, "JPEG", "BMP", "TIFF", "HEIF", "JXL")
 """Pillow goes by a file's content, and would hand some other formats to outside programs."""
 _IGNORED_DELAY = 10
 """Milliseconds. Browsers show a frame with this delay or less for 100 ms."""
+_TRANSPARENT = 255
+"""The number of the transparent colour in a GIF's palette."""
+_RESTORE_BACKGROUND = 2
+"""A GIF's frame is cleared before the next is drawn. Otherwise it would show through that one's transparent parts."""
 _SETTINGS_LOCK = threading.Lock()
 _settings_before: list[tuple[Any, int]] = []
 
@@ -168,6 +173,8 @@ def write(path: Path, x: Tensor, fps: float = 25, stamp: str = "") -> None:
     content = encoded(path, x, fps, stamp)
     with replacing(path) as temporary:
         temporary.write_bytes(content)
+        if stamp:
+            seal(temporary, path.suffix)
 
 
 def encoded(path: Path, x: Tensor, fps: float, stamp: str = "") -> bytes:
@@ -182,8 +189,20 @@ def encoded(path: Path, x: Tensor, fps: float, stamp: str = "") -> bytes:
     )
     animation = {"save_all": True, "append_images": rest, "loop": 0} if rest else {}
     animation |= {"duration": _delays(path, kind, 1 + len(rest), fps)} if rest else {}
+    if kind == "GIF" and len(x) == 4:
+        first, *rest = map(_with_one_transparent_colour, (first, *rest))
+        animation |= {"append_images": rest, "disposal": _RESTORE_BACKGROUND, "optimize": False} if rest else {}
     first.save(file := io.BytesIO(), kind, quality=95, **animation, **_metadata(kind, stamp) if stamp else {})
     return file.getvalue() + stamp.encode() * (kind == "BMP")  # BMP has no metadata, and ends at its last pixel.
+
+
+def _with_one_transparent_colour(image: Image.Image) -> Image.Image:
+    """A pixel of a GIF is either opaque or transparent. Each frame gets the same number for the transparent colour."""
+    indexed = image.convert("RGB").quantize(_TRANSPARENT)
+    indexed.putpalette([*(indexed.getpalette() or ()), *[0] * 768][:768])
+    indexed.paste(_TRANSPARENT, mask=image.getchannel("A").point(lambda alpha: 255 * (alpha < 128)))
+    indexed.info["transparency"] = indexed.info["background"] = _TRANSPARENT
+    return indexed
 
 
 def _delays(path: Path, kind: str, frames: int, fps: float) -> list[int]:

@@ -21,6 +21,8 @@ from . import _piecewise
 
 VERSION = 3
 SUFFIX = ".safetensors"
+LINKED = [1]
+"""Ends the `source_stat` of a source that was reached through a link."""
 _VERSION_KEY, _CHECKSUMS = "vaezoo.latent_format", "checksums"
 _FIELD_COUNTS = {1: 11, 2: 15, 3: 18}
 """Each version has this many of the first fields of `Header`."""

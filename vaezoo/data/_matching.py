@@ -1,7 +1,7 @@
 """Decides which of the stored items came from this input, which of those have lost their source, and which are others'.
 
 A latent file holds no path of the user's machine, only a hash of its input folder's. So the folders around the
-sources are hashed and looked up. A folder that was moved or copied is known by the content of its files.
+sources are hashed and looked up. A moved folder is known by the times of its files, which a copy does not keep.
 """
 
 import collections
@@ -29,12 +29,15 @@ class Matching:
 
     def __init__(self, store: Store, sources: Sources) -> None:
         self._store, self._sources, self._known = store, sources, dict[Path, tuple[list[int], str]]()
+        self._real_root, self._real_path = Path(os.path.realpath(sources.root)), real_paths()
         self.input_id = location_id(sources.root)
         self.labels = {path: Label(sources.name(path), self.input_id) for path in sources.files}
         self.entries = dict[Path, Entry]()
         """For each source that has one, the entry that was made from it, perhaps before it was edited."""
         self.orphans = dict[Entry, Path]()
         """This input's entries that no source has, each with the path at which its source was."""
+        self.of_similar_input = list[Entry]()
+        """Another input's entries that no source has, if most of that input's files are in this one too."""
         strangers = self._match_by_place()
         for input_id, entries in strangers.items():
             self._match_by_content(entries, knows_its_input=input_id is not None)
@@ -69,12 +72,23 @@ class Matching:
             return stat == entry.stat or (stat[0] == entry.stat[0] and self.fingerprint(path)[1] == entry.fingerprint)
         return False
 
+    def is_linked(self, path: Path) -> bool:
+        """True if the source is a link, or lies in a linked subfolder. Another input may then have the same file."""
+        return self._real_path(path) != os.path.normpath(self._real_root / self._sources.name(path))
+
+    def _was_moved(self, entry: Entry, path: Path) -> bool:
+        """True if `path` is the very file that `entry` was made from, and no copy of it or link to it."""
+        with contextlib.suppress(OSError):
+            has_one_name = not entry.is_linked and not self.is_linked(path) and path.stat().st_nlink == 1
+            return has_one_name and _fingerprints.stat_of(path) == entry.stat
+        return False
+
     def _match_by_place(self) -> dict[str | None, list[Entry]]:
         """Returns the entries of the inputs that are no folder around the sources, by their `input_id`."""
         strangers = collections.defaultdict[str | None, list[Entry]](list)
         if not self._store.served:
             return strangers
-        root, real_path = Path(os.path.realpath(self._sources.root)), real_paths()
+        root, real_path = self._real_root, self._real_path
         by_real_path = {real_path(path): path for path in self._sources.files}
         subfolders = {Path(name).parent for name, _ in self.labels.values()}
         inner = {root / folder for subfolder in subfolders for folder in (subfolder, *subfolder.parents)}
@@ -97,20 +111,20 @@ class Matching:
 
     def _match_by_content(self, entries: list[Entry], knows_its_input: bool) -> None:
         """`entries` are those of one other input, which may be this one at its former place."""
-        paths = (self._sources.root / entry.name for entry in entries)
         by_name = self._by_name
         namesakes = {entry: by_name[entry.name] for entry in entries if entry.name in by_name}
         namesakes = {entry: path for entry, path in namesakes.items() if path not in self.entries}
         same = {entry: path for entry, path in namesakes.items() if self.is_made_from(entry, path)}
-        # Versions 1 and 2 name no input, so `entries` may then be those of several. Only the namesakes can tell.
-        is_this_input = 2 * len(same) > len(entries) if knows_its_input else 2 * len(same) >= len(namesakes) > 0
+        others = [entry for entry in entries if entry not in namesakes and entry.name == entry.source]
+        if knows_its_input:
+            is_this_input = 2 * sum(self._was_moved(entry, path) for entry, path in same.items()) > len(entries)
+        else:  # Versions 1 and 2 name no input, so `entries` may be those of several. Only the namesakes can tell.
+            is_this_input = 2 * len(same) >= len(namesakes) > 0
         self.entries |= {path: entry for entry, path in (namesakes if is_this_input else same).items()}
         if is_this_input and self._sources.folders == [self._sources.root]:
-            self.orphans |= {
-                entry: path
-                for entry, path in zip(entries, paths)
-                if entry not in namesakes and entry.name == entry.source
-            }
+            self.orphans |= {entry: self._sources.root / entry.name for entry in others}
+        elif 2 * len(same) > len(entries):
+            self.of_similar_input += others
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Path]:

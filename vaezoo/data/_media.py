@@ -16,6 +16,7 @@ IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".apng", ".webp", ".avif", ".bmp", "
 PLUG_INS = {".heic": "pillow-heif", ".heif": "pillow-heif", ".jxl": "pillow-jxl-plugin"}
 """Pictures that Pillow reads only with that package."""
 VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg"}
+MEDIA = IMAGES | VIDEOS | PLUG_INS.keys()
 _FULL_OR_READ_ONLY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 

@@ -77,10 +77,6 @@ class Reuse:
             self._set_aside(entry, path, reason)
 
     def finish(self) -> None:
-        """An edited source's old latents go, now that it has new ones, unless they may be another input's."""
-        for path, entry in self._outdated.items():
-            if entry.input_id == self._matching.labels[path].input_id:
-                self._discard(entry)
         self._report.set_aside |= dict(self._aside.values())
 
     def _heirs(self) -> dict[Entry, Path]:

@@ -25,8 +25,7 @@ class RoundTrip:
 
     def __init__(self, codec: Codec, path: Path, name: str, options: Options, sizing: Sizing | None = None) -> None:
         self._codec, self._path, self._name, self._options = codec, path, name, options
-        factor = codec.vae.spatial_factor
-        self._padding = Sizing(factor, least_side=factor * codec.vae.arch.least_latent_side)
+        self._padding = codec.sizing(Options(), codec.vae.spatial_factor)
         self._sizing = sizing or self._padding
         self.clip = Clip(path, options.max_pixels, options.fps) if is_clip(path) else None
         self.size, self.latent_shape, self.seconds = list[int](), list[int](), 0.0
@@ -62,7 +61,7 @@ class RoundTrip:
                 self.latent_shape = [*z.shape[:2], sum(self.latent_shape[2:3]) + z.shape[2], *z.shape[3:]]
                 yield z
 
-        for seconds, y in _timed(self._codec.decode_clip(latents())):
+        for seconds, y in _timed(self._codec.decode_clip(self._codec.recut_for_decoding(latents()))):
             self.seconds += seconds
             if waiting:
                 x = torch.stack([waiting.popleft() for _ in range(min(y.shape[2], len(waiting)))], 1)

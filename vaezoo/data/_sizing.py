@@ -76,10 +76,10 @@ class Sizing:
                 )
 
     @classmethod
-    def of(cls, options: Options, multiple: int) -> "Sizing":
+    def of(cls, options: Options, multiple: int, least_side: int = 1) -> "Sizing":
         step = math.lcm(options.bucket_step, multiple)
         buckets = buckets_for(int(options.resolution), step) if options.resolution else options.buckets
-        return cls(multiple, buckets, options.crop or ("center" if buckets else "none"))
+        return cls(multiple, buckets, options.crop or ("center" if buckets else "none"), least_side)
 
     def place(self, original: Sequence[int], name: str) -> Placement:
         height, width = size = original

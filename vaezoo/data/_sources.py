@@ -9,16 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import NotFoundError, UsageError
-from . import _captions
+from . import _companions
 from ._folders import is_hidden, order, walk
 from ._images import lacks_plug_in
-from ._media import IMAGES, PLUG_INS, VIDEOS
+from ._media import MEDIA
 
 Source = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-MEDIA = IMAGES | VIDEOS | PLUG_INS.keys()
-_MASK_LABEL = "-masklabel"
-COMPANIONS = {_MASK_LABEL: "is the mask of a picture", "-condlabel": "is the conditioning image of a picture"}
-"""OneTrainer keeps these beside a.png, as a-masklabel.png and a-condlabel.png."""
 
 
 class Sources(NamedTuple):
@@ -28,9 +24,13 @@ class Sources(NamedTuple):
     ignored: dict[Path, str]
     folders: list[Path]
     """Those that the caller named. Every source below them is in `files`."""
+    exclude: list[str]
 
     def name(self, path: Path) -> str:
         return Path(os.path.relpath(path, self.root)).as_posix()
+
+    def is_excluded(self, path: Path) -> bool:
+        return bool(self.exclude) and _is_excluded(self.name(path), self.exclude)
 
 
 def find(source: Source, output: Path | None = None, exclude: Sequence[str] | str | None = None) -> Sources:
@@ -51,15 +51,18 @@ def find(source: Source, output: Path | None = None, exclude: Sequence[str] | st
     for path in paths:
         files += _below(path, output, ignored) if path.is_dir() else [path]
     root = (paths[0] if paths[0].is_dir() else paths[0].parent) if single else _common_folder(paths)
-    found = Sources(root, [], ignored, [path for path in paths if path.is_dir()])
+    found = Sources(root, [], ignored, [path for path in paths if path.is_dir()], patterns)
     media = [path for path in dict.fromkeys(files) if path.suffix.lower() in MEDIA]
     if not media:
         raise NotFoundError(f"{paths[0] if single else 'The list'}: holds no images or videos.")
     stems = {path.with_suffix("") for path in media}
+    captioned = stems | set(media)
     for path in files:
-        if patterns and _is_excluded(found.name(path), patterns):
+        if found.is_excluded(path):
             ignored[path] = "is excluded"
-        elif reason := _why_no_source(path, stems, is_named=paths == [path]):
+        elif (reason := _why_no_source(path, captioned)) or (
+            paths != [path] and (reason := _companions.reason_for_picture(path, found.name(path), stems))
+        ):
             ignored[path] = reason
     first, real_path = dict[str, Path](), real_paths()
     for path in sorted((path for path in media if path not in ignored), key=Path.is_symlink):
@@ -72,11 +75,6 @@ def real_paths() -> Callable[[Path], str]:
     """`os.path.realpath` for many files, with each folder resolved once."""
     folder = functools.cache(os.path.realpath)
     return lambda path: os.path.realpath(path) if os.path.islink(path) else os.path.join(folder(path.parent), path.name)
-
-
-def mask_of(path: Path) -> Path | None:
-    files = (path.with_name(path.stem + _MASK_LABEL + ending) for ending in (".png", ".PNG"))
-    return next((file for file in files if os.path.lexists(file)), None)
 
 
 def _common_folder(paths: list[Path]) -> Path:
@@ -94,15 +92,13 @@ def _without_parent_steps(path: Path) -> Path:
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
-def _why_no_source(path: Path, stems: set[Path], is_named: bool) -> str | None:
+def _why_no_source(path: Path, captioned: set[Path]) -> str | None:
+    """`captioned` are the paths that a caption's file may have, without its ending."""
     ending = path.suffix.lower()
-    if ending in _captions.ENDINGS and path.with_suffix("") in stems:
+    if ending in _companions.CAPTION_ENDINGS and path.with_suffix("") in captioned:
         return "is the caption of a picture or a clip"
     if ending not in MEDIA:
         return f"is no picture or clip ({ending or 'no ending'})"
-    for label, reason in COMPANIONS.items():
-        if ending == ".png" and path.stem.endswith(label) and not is_named:
-            return reason
     return lacks_plug_in(ending)
 
 

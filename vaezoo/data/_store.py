@@ -14,7 +14,7 @@ from typing import IO
 from .._atomic import naming_write_errors, sweep
 from .._errors import CheckpointError
 from ._folders import latent_files_below
-from ._latent_files import SUFFIX, Header, LatentFile, NewerLatents, NotLatents, could_be_damaged_latents
+from ._latent_files import LINKED, SUFFIX, Header, LatentFile, NewerLatents, NotLatents, could_be_damaged_latents
 
 SET_ASIDE = ".set-aside"
 """The subfolder of the items that are kept but not served. It has a folder for each version of a source."""
@@ -32,6 +32,8 @@ class Entry:
     input_id: str | None
     fingerprint: str
     stat: list[int]
+    is_linked: bool
+    """Whether its source was reached through a link."""
     version_id: str
     """Of the source's content, the model and the settings."""
     fits: bool
@@ -115,11 +117,24 @@ class Store:
                 if folder == self.root and not is_damaged and path.exists():
                     self.foreign[name] = path
                 continue
-            about = header.source, header.input_id, header.source_fingerprint, header.source_stat, version_id(header)
-            entry = entries.setdefault(name, Entry(name, [], *about, fits=True))
+            entry = entries.setdefault(name, _entry_of(name, header))
             entry.starts.append(start)
             entry.fits &= self._fits(header)
         return entries
+
+
+def _entry_of(name: str, header: Header) -> Entry:
+    return Entry(
+        name=name,
+        starts=[],
+        source=header.source,
+        input_id=header.input_id,
+        fingerprint=header.source_fingerprint,
+        stat=header.source_stat[:3],
+        is_linked=header.source_stat[3:] == LINKED,
+        version_id=version_id(header),
+        fits=True,
+    )
 
 
 def _named_files(folder: Path) -> Iterator[tuple[Path, str, int]]:

@@ -1,8 +1,6 @@
 """Writes a video through PyAV, piece by piece. A second thread encodes each piece while the next one is computed."""
 
 import contextlib
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
@@ -13,9 +11,11 @@ import av
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
-from .._atomic import naming_write_errors, replacing
+from .._atomic import naming_write_errors, replacing, scratch_path
 from .._errors import UsageError, WriteError
+from .._overwriting import seal
 from ._media import as_rgb, bytes_on_their_way
+from ._open_files import can_seek, write_all
 
 _CONTAINERS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska", ".webm": "webm"}
 _BT709 = 1
@@ -41,20 +41,24 @@ def writing(path: Path, fps: float, stamp: str = "", ending: str | None = None) 
     """The file has its index at the front, and appears when all frames are written. `ending` overrides the path's."""
     check_name(name := path.with_suffix(ending or path.suffix))
     # FFmpeg moves the index by opening the file again, so it gets a name. The prefix keeps that from being a URL.
-    with replacing(path) as temporary, _encoding(f"file:{temporary.absolute()}", name, fps, stamp) as append:
-        yield append
+    with replacing(path) as temporary:
+        with _encoding(f"file:{temporary.absolute()}", name, fps, stamp) as append:
+            yield append
+        if stamp:
+            seal(temporary, name.suffix)
 
 
 @contextlib.contextmanager
 def sending(file: BinaryIO, name: Path, fps: float) -> Iterator[Append]:
     """To an open file, in the format of `name`. One that cannot seek gets each frame as soon as it is encoded."""
     check_name(name)
-    if getattr(file, "seekable", bool)():
-        with tempfile.TemporaryDirectory() as folder, naming_write_errors(name):
-            with _encoding(f"file:{folder}/video", name, fps) as append:
+    if can_seek(file):
+        with naming_write_errors(name), scratch_path() as temporary:
+            with _encoding(f"file:{temporary}", name, fps) as append:
                 yield append
-            with open(f"{folder}/video", "rb") as whole:
-                shutil.copyfileobj(whole, file)
+            with open(temporary, "rb") as whole:
+                while block := whole.read(1 << 20):
+                    write_all(file, block)
         return
     with _encoding(pipe := _Pipe(file, name), name, fps, check=pipe.check) as append:
         yield append
@@ -69,12 +73,9 @@ class _Pipe:
         self._error: Exception | None = None
 
     def write(self, data: bytes) -> None:
-        rest = memoryview(data)
         try:
-            while rest and self._error is None:
-                written = self._file.write(bytes(rest))  # An unbuffered socket may take only a part.
-                rest = rest[written if isinstance(written, int) else len(rest) :]
-                getattr(self._file, "flush", bool)()
+            if self._error is None:
+                write_all(self._file, data)
         except Exception as error:
             self._error = error
 

@@ -1,5 +1,6 @@
 """`write`, for a picture, a clip, or a stream of pieces."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -10,10 +11,11 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from .._atomic import naming_write_errors, replacing
+from .._atomic import is_special_file, naming_write_errors, replacing
 from .._errors import InputTypeError, ShapeError, UsageError, naming_missing_extras
 from . import _images
 from ._media import IMAGES, VIDEOS, to_bytes
+from ._open_files import write_all
 from ._options import require_rate
 
 
@@ -28,7 +30,7 @@ def write(
 
     Args:
         path: A file's name, whose ending chooses the format: for a clip MP4, MOV, MKV or WebM, or an animated GIF, WebP
-            or PNG. The file appears only when it is whole. Or an open binary file. If that cannot seek, it is sent a
+            or PNG. The file appears only when it is whole. Or an open binary file. A pipe or a socket is sent a
             fragmented video, which plays while the rest is decoded.
         pixels: (C, H, W) or (C, T, H, W), in [-1, 1] or as uint8. Or a clip's pieces, each (C, T, H, W) or
             (1, C, T, H, W), such as those of `decode_stream`.
@@ -41,6 +43,8 @@ def write(
     require_rate(fps)
     target: Any = Path(path).expanduser() if is_path else path  # type: ignore[arg-type]
     name = _name_of(target, format)
+    if is_path and target.is_symlink() and not is_special_file(target):
+        target = Path(os.path.realpath(target))
     if name.suffix.lower() in VIDEOS:
         return _write_video(target, name, _pieces(pixels), fps)
     _images.check_name(name)
@@ -51,7 +55,7 @@ def write(
             temporary.write_bytes(content)
     else:
         with naming_write_errors(name):
-            target.write(content)
+            write_all(target, content)
 
 
 def video_writer() -> Any:
@@ -77,11 +81,15 @@ def _write_video(target: Any, name: Path, pieces: Iterator[Tensor], fps: float) 
     writer = video_writer()
     writer.check_name(name)
     pieces = itertools.chain([next(pieces)], pieces)  # An empty stream is refused before a byte is sent.
-    is_path = isinstance(target, Path)
     try:
-        with (
-            writer.writing(target, fps, ending=name.suffix) if is_path else writer.sending(target, name, fps) as append
-        ):
+        with contextlib.ExitStack() as stack:
+            if isinstance(target, Path) and is_special_file(target):
+                stack.enter_context(naming_write_errors(name))
+                target = stack.enter_context(open(target, "wb", buffering=0))
+            if isinstance(target, Path):
+                append = stack.enter_context(writer.writing(target, fps, ending=name.suffix))
+            else:
+                append = stack.enter_context(writer.sending(target, name, fps))
             for piece in _keeping_errors(pieces):
                 append(piece)
     except _OfTheSource as carrier:

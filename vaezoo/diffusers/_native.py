@@ -34,7 +34,7 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
             owner, _, leaf = name.rpartition(".")
             setattr(new.get_submodule(owner), leaf, statistics.to(vae.dtype))
     new._candidates, new._compiled_steps = vae._candidates, vae._compiled_steps
-    new._assumed_statistics = assumed
+    new._assumed_statistics, new._comfyui_settings = assumed, vae._comfyui_settings
     return new.set_checkpointing(vae._checkpointing, offload=vae._offload_borders)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from .._errors import MediaError
 from .._overwriting import is_stamped
 from ..data import _fingerprints, _pixels, _sources
+from ..data._companions import PICTURE_REASONS
 from ..data._media import VIDEOS
 
 Record = dict[str, list[Any]]
@@ -18,10 +19,15 @@ _ENDINGS_OF_FORMAT_1 = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff
 
 
 class Files:
-    """`picture` is the run's own picture, which is no source. A run that began with masks as sources `keeps_masks`."""
+    """`picture` is the run's own picture, which is no source. `state` is that of the run that goes on, if any."""
 
-    def __init__(self, args: Namespace, picture: Path, keeps_masks: bool, fail: Callable[[Path, str], None]) -> None:
-        self._args, self._picture, self._keeps_masks, self._fail = args, picture, keeps_masks, fail
+    def __init__(
+        self, args: Namespace, picture: Path, state: dict[str, Any] | None, fail: Callable[[Path, str], None]
+    ) -> None:
+        self._args, self._picture, self._fail = args, picture, fail
+        self.keeps_masks = bool(state and state["keeps_masks"])
+        """True for a run that began with masks as sources, and whose state may not list its files."""
+        self._listed_in_state = {name for key in ("sources", "validation") for name in (state or {}).get(key) or ()}
         self._data = self._listed(args.data)
         self._validation = self._listed(args.validation) if args.validation else None
         if not self._data.files:
@@ -47,9 +53,9 @@ class Files:
         for path, reason in found.ignored.items():
             if "plug-in" in reason:
                 self._fail(path, reason)
-            elif self._keeps_masks and reason in _sources.COMPANIONS.values():
-                files.append(path)
-        is_ours = is_stamped(self._picture) or self._keeps_masks  # Runs of that age did not stamp their picture.
+            elif reason in PICTURE_REASONS and (self.keeps_masks or found.name(path) in self._listed_in_state):
+                files.append(path)  # A run goes on with the files that it began with.
+        is_ours = is_stamped(self._picture) or self.keeps_masks  # Runs of that age did not stamp their picture.
         own = [path for path in files if path.name == self._picture.name and path.resolve() == self._picture.resolve()]
         return found._replace(files=sorted(set(files) - set(own if is_ours else ())))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._atomic import replacing
 from .._errors import CheckpointError
 from .._loading import load
-from .._overwriting import check_outputs, is_stamped, stamp_of
+from .._overwriting import check_outputs, is_stamped, stamp_of, was_edited
 from ..data import _fingerprints, _images
 
 _STAMP = stamp_of("finetune")
@@ -32,6 +32,8 @@ class Outputs:
         def objection(path: Path) -> str | None:
             if path == self.state:
                 return why_not_resumed
+            if path == self.picture and was_edited(path):
+                return "was edited since this run wrote it"
             if state is not None:
                 is_ours = path != self.model or state["saved_models"] is None
                 return None if is_ours or self.saved_model() in state["saved_models"] else "is not of this run"

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import hashlib
 import math
 import os
 import sys
@@ -14,11 +15,11 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 from tqdm import tqdm
 
-from .._atomic import sweep
 from .._autoencoder import Autoencoder
 from .._errors import CheckpointError, MediaError, PrecisionError, UsageError
 from .._kernels.torch_private import keeping_compiled_buffers
-from .._loading import create, load
+from .._loading import BOTH_HALVES, architecture_of, create, load, require_halves
+from .._registry import RECORDS
 from .._run.model import HALVES
 from .._saving import save
 from ..data import _fingerprints
@@ -45,18 +46,16 @@ class Run:
         self.outputs = Outputs(args.out)
         state, why_not_resumed = self._stored_state()
         self._find_files(state)
-        self.outputs.refuse_inputs(self.files.training + self.files.held, [] if args.fresh else [args.model])
+        self.outputs.refuse_inputs(self.files.training + self.files.held, [args.model])
         if state is None:
             self.outputs.refuse_others(None, why_not_resumed, args.force)
 
         torch.manual_seed(args.seed)
-        self.vae = create(args.model).to(device) if args.fresh else load(args.model, device=device, like=args.like)
+        self.vae, self.start = _first_model(args, device)
         args.frames = args.frames or self.vae.arch.timing.next_safe(9)
         self.frames, channels = args.frames if self.vae.causal else 1, self.vae.pixel_channels
         shape = (1, channels, *[self.frames] * self.vae.causal, args.size, args.size)
         self.vae.latent_shape(shape)  # Refuses a size that the model cannot take.
-        # Random weights may differ between machines, so a fresh model is known by its name.
-        self.start = args.model if args.fresh else _fingerprints.of_weights(self.vae.state_dict())
         self._describe(state)
         if state is not None:
             why_not_resumed = self._difference_from(state)
@@ -98,7 +97,6 @@ class Run:
         numbers = range(self.step * passes + self.rank, args.steps * passes, self.world)
         batches = zip(numbers, torch.utils.data.DataLoader(self.crops, None, sampler=numbers, num_workers=args.workers))
         if self.rank == 0:
-            sweep(args.out)
             if self._lacks_last_model:  # The run was killed between writing its state and its model.
                 save(self._finished_model(), self.outputs.model)
                 self._saved_model = self.outputs.saved_model()
@@ -123,8 +121,7 @@ class Run:
             return None, str(error).removeprefix(f"{self.outputs.state}: ").rstrip(".")
 
     def _find_files(self, state: dict[str, Any] | None) -> None:
-        self._keeps_masks = bool(state and state["keeps_masks"])
-        self.files = Files(self.args, self.outputs.picture, self._keeps_masks, self._name_once)
+        self.files = Files(self.args, self.outputs.picture, state, self._name_once)
 
     def _describe(self, state: dict[str, Any] | None) -> None:
         """All by which a later call knows this run."""
@@ -216,7 +213,7 @@ class Run:
         picture, model = self._validate(terms), self._finished_model()
         saved_models = [self._saved_model, _fingerprints.of_weights(model.state_dict())]
         state = {"step": self.step, "settings": self.settings, "start": self.start, "metrics": self.metrics}
-        state |= {"saved_models": saved_models, "keeps_masks": self._keeps_masks, **self.records}
+        state |= {"saved_models": saved_models, "keeps_masks": self.files.keeps_masks, **self.records}
         _state.save(self.outputs.state, state | {name: part.state_dict() for name, part in self.parts.items()})
         save(model, self.outputs.model)
         self._saved_model = saved_models[-1]
@@ -245,6 +242,19 @@ class Run:
         if str(path) not in self._named:
             self._named.add(str(path))
             tqdm.write(f"left out: {path}: {cause}", sys.stderr)
+
+
+def _first_model(args: Namespace, device: torch.device) -> tuple[Autoencoder, str]:
+    """The model that the run starts from, and what a later call knows it by."""
+    if not args.fresh:
+        vae = load(args.model, device=device, like=args.like)
+        require_halves(args.model, BOTH_HALVES, present=[h for h in BOTH_HALVES if getattr(vae, h) is not None])
+        return vae, _fingerprints.of_weights(vae.state_dict())
+    # Random weights may differ between machines, so a fresh model is known by its name or its config.
+    if args.model in RECORDS:
+        return create(args.model).to(device), args.model
+    arch = architecture_of(args.model, args.like)
+    return arch.build().to(device), hashlib.sha256(repr(arch).encode()).hexdigest()
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from ..._arch import Arch, require, require_activation, require_each, require_la
 from ..._autoencoder import Autoencoder
 from ..._cache import Cache
 from ..._chunking import Direction
+from ..._kernels.torch_private import BatchNorm
 from ..._latents import Statistics
 from ..._ops import (
     Block,
@@ -149,7 +150,7 @@ class Normed(Block):
     """A block of the form x + norm(branch(x))."""
 
     def residual(self, layer: nn.Module, branch: Callable[[FeatureMap], FeatureMap], x: FeatureMap) -> FeatureMap:
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training:
+        if isinstance(layer, BatchNorm) and layer.training:
             # Recomputing it would update its running statistics a second time.
             return norm(layer, self.recomputed(branch, x)) + x
         return self.recomputed(lambda h: norm(layer, branch(h)), x) + x

@@ -14,7 +14,7 @@ from ..family import Family, Names
 from ..in_comfyui import Normalised
 from ..names import Layout, Pair, count, mentions, numbers
 from ..shapes import STAGES, Config, Shapes
-from . import description
+from . import description, hidden_settings
 from .config import CELLS, DecoderStage, EncoderStage, LTX2Arch, LTXArch, Structure, config_of
 
 _RENAMED = [
@@ -148,7 +148,7 @@ class _InComfyUI(Normalised):
             found[f"{half}_spatial_padding_mode"] = next(layers).padding_mode
         return found | {"scaling_factor": 1.0}
 
-    def decoding(self, served: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def decoding(self, served: Any, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
         if not served.timestep_conditioning:
             return z, {}
         share = served.decode_noise_scale
@@ -169,5 +169,5 @@ FAMILY = Family(
     zeros_if_absent=("latents_mean",),
     config_in_metadata=description.read,
     metadata=lambda arch, layout: description.write(arch) if layout == "ltx" else {},
-    hidden_in_shapes="how the decoder pads, whether it is causal, and whether its upsamplers have a shortcut",
+    refuse_guessing=hidden_settings.refuse_guessing,
 )

@@ -22,6 +22,9 @@ class Grouped(Causal):
     def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
         return super().usable(direction, frames, False, ends)
 
+    def keeps_last_frame(self, direction: Direction) -> bool:
+        return direction == "encode"
+
 
 @dataclass(frozen=True)
 class Paired(Grouped):
@@ -36,6 +39,9 @@ class Paired(Grouped):
 
     def output(self, direction: Direction, frames: int, first: bool) -> int:
         return super().output(direction, frames, first and frames % 2 == 1)
+
+    def counts_frames(self, direction: Direction) -> bool:
+        return direction == "encode"  # Whether a length is valid depends on the parity of its latent frames.
 
     def later(self, direction: Direction) -> int:
         return super().later(direction) if direction == "encode" else 2

@@ -141,6 +141,7 @@ FAMILY = Family(
     in_comfyui=_InComfyUI,
     comfyui=lambda arch: None if getattr(arch, "arch_variant", None) == "f32" else "joined",
     comfyui_extras=_comfyui_scalars,
+    comfyui_settings=("vae_scale", "vae_shift"),
     outside_halves=(),
     unread=("vae_scale", "vae_shift"),
     locate=_locate,
