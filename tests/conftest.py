@@ -4,6 +4,7 @@ import importlib.util
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,19 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Triton has no builds for Windows and macOS, so a test that names its backend is skipped there."""
+    from vaezoo._errors import MissingExtraError
+
+    try:
+        return (yield)
+    except MissingExtraError as error:
+        if sys.platform == "linux" or "triton" not in str(error):
+            raise
+        pytest.skip("Triton is not installed.")
 
 
 @pytest.fixture(scope="session")

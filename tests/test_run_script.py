@@ -21,6 +21,7 @@ PYTHON = 'case $1 in -c) exit 1 ;; *) echo "$@" >> "$VAEZOO_VENV/installed.log" 
         (None, True, "file:///wheels", "torch --index-url file:///wheels"),
     ],
 )
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not run shell scripts.")
 def test_a_gpu_never_gets_a_build_that_ignores_it_without_a_word(driver, rocm, choice, expected, tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "installed.log").touch()

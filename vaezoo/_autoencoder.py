@@ -52,7 +52,7 @@ class Autoencoder(Network):
 
     Every decoding call also takes these:
 
-    - `output_dtype`: `torch.uint8` gives 0 to 255, converted chunk by chunk on the device, and no gradient.
+    - `output_dtype`: `torch.uint8` gives 0 to 255, converted chunk by chunk on the device, and no gradient. NaN raises.
     - `timestep`: for LTX-Video from 0.9.1 on, how noisy the latents are: a number, or one for each sample. None is 0.
     - `generator`: seeds the noise that the decoder of LTX-Video 0.9.1 adds. Other decoders draw nothing.
     """

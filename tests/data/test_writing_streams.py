@@ -36,7 +36,7 @@ def frames_in(content):
         return sum(1 for _ in container.decode(video=0))
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.webm", "a.gif", "b:c.mp4"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.webm", "a.gif", *["b:c.mp4"] * (os.name != "nt")])
 def test_pieces_of_floats_or_bytes_give_the_file_of_the_whole_clip(name, tmp_path):
     as_bytes = ((CLIP + 1) * 127.5).round().byte()
     write(tmp_path / name, CLIP)

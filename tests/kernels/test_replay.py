@@ -1,5 +1,6 @@
 """A replayed call gives what the function would have given, or is not replayed."""
 
+import contextlib
 import copy
 import re
 
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 import vaezoo
 import vaezoo.diffusers
 from tests.conftest import ROOT
-from tests.zoo import DEVICE, close, latents, least, oracle, small
+from tests.spies import Operations
+from tests.zoo import DEVICE, close, latents, least, oracle, small, smallest
 from vaezoo._kernels import replay
-from vaezoo._run import execute
+from vaezoo._run import execute, plan
+from vaezoo._run.options import Options
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -89,6 +92,73 @@ def test_a_familys_settings_are_not_replayed_for_a_call_with_others():
         tiled = swapped.decode(z).sample
         close(tiled, copy.deepcopy(swapped).decode(z).sample)
     assert (tiled - whole).abs().max() > 1e-3
+
+
+def test_a_causal_call_is_not_replayed_for_one_that_looks_ahead():
+    swapped = vaezoo.diffusers.swap(oracle(least("ltx2")))
+    z = latents(swapped, 2, batch=1, latent=(2, 2))
+    with vaezoo.backend("torch"):
+        for _ in range(3):
+            swapped.decode(z, causal=True)
+        close(swapped.decode(z, causal=False).sample, copy.deepcopy(swapped).decode(z, causal=False).sample)
+
+
+def test_each_kind_of_chunk_has_its_own_tape():
+    """A chunk may write over its cache or not, keep the next one or not, and find its weights laid out or not."""
+    vae = least("wan")
+    z = latents(vae, 3, batch=1, latent=(16, 16))
+    with vaezoo.backend("torch"):
+        expected, cache = copy.deepcopy(vae).decode(z), copy.deepcopy(vae).decode_step(z[:, :, :1], {})[1]
+        assert plan.choose(vae._call_of_shape("decode", z.shape, Options())).keeps_weights
+        for decode in [vae.decode] * 3 + [lambda z: torch.cat(list(vae.decode_stream(z)), 2)] * 3:
+            close(decode(z), expected)
+        before = copy.deepcopy(cache)
+        vae.decode_step(z[:, :, 1:2], cache)
+    torch.testing.assert_close(cache, before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["threads", "watcher", "budget"])
+def test_a_call_that_would_take_other_kernels_is_not_replayed(change, steps, threads):
+    vae = vaezoo.diffusers.swap(oracle(least("h3-image")))
+    z = latents(vae, batch=1, latent=(2, 300 // vae.spatial_factor))
+    with vaezoo.backend("torch"), contextlib.ExitStack() as stack:
+        for _ in range(3):
+            steps.clear()
+            vae.decode(z)
+        assert not steps
+        if change == "budget":  # The tiles are then taken one at a time.
+            vae.set_max_memory(smallest(vae, "decode", z.shape))
+        elif change == "threads":
+            threads(torch.get_num_threads() + 1)
+        else:
+            stack.enter_context(Operations())
+        vae.decode(z)
+    assert steps
+
+
+def hook_every_module(vae, monkeypatch):
+    hook = lambda module, args, y: y + 1 if module is vae.decoder.conv_out else None  # noqa: E731
+    return torch.nn.modules.module.register_module_forward_hook(hook)
+
+
+def patch_a_class(vae, monkeypatch):
+    monkeypatch.setattr(torch.nn.SiLU, "forward", lambda self, x: x.tanh())
+
+
+def share_another_block(vae, monkeypatch):
+    blocks = vae.decoder.up_blocks[0].resnets
+    blocks[1] = blocks[2]
+
+
+@pytest.mark.parametrize("change", [hook_every_module, patch_a_class, share_another_block])
+def test_a_change_that_no_single_module_shows_ends_the_replay(change, monkeypatch):
+    vae = small("kl", layers_per_block=2)
+    blocks, z = vae.decoder.up_blocks[0].resnets, latents(vae, latent=(2, 2))
+    blocks[1] = blocks[0]
+    with vaezoo.backend("torch"):
+        before = [vae.decode(z) for _ in range(3)][-1]
+        with change(vae, monkeypatch) or contextlib.nullcontext():
+            assert (vae.decode(z) - before).abs().max() > 1e-3
 
 
 def test_a_stream_sees_a_hook_that_is_added_between_its_pieces():

@@ -150,6 +150,22 @@ def test_forward_shares_one_budget_between_its_halves(kind):
     assert peak <= budget + 6 * x.nbytes + 2 * sum(grad.nbytes for grad in found.values())
 
 
+@pytest.mark.parametrize("switch", ["enable_slicing", "enable_tiling", None])
+def test_passes_that_share_a_budget_keep_no_activations_beyond_their_share(switch):
+    vae = vaezoo.diffusers.swap(oracle(least("kl")))
+    x = pixels(vae, latent=(4, 4))
+    if switch:
+        getattr(vae, switch)()
+        vae.tile_sample_min_size, vae.tile_latent_min_size = 4 * vae.spatial_factor - 1, 3
+    decoder_peak = vae.estimate_memory("decode", vae.latent_shape(x.shape), "1GiB", backward=True)
+    assert vae.estimate_memory("encode", x.shape, "1GiB", backward=True) <= decoder_peak
+    vae.set_max_memory(decoder_peak)
+    posterior = vae.encode(x).latent_dist if switch else vae(x).latent_dist
+    vae.encoder.conv_in.weight.register_hook(torch.neg)
+    with pytest.raises(vaezoo.UsageError, match="runs the model again"):  # Only a sweep minds a gradient hook.
+        posterior.mean.sum().backward()
+
+
 @every_causal
 def test_steps_and_streams_give_autograds_gradients(kind):
     vae = least(kind).double()

@@ -166,7 +166,7 @@ def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
 
 
 @pytest.mark.parametrize("path", ["conv_in", "conv_norm_out", "conv_act"])
-@pytest.mark.quick_cases("conv_in")
+@pytest.mark.quick_cases("conv_norm_out")
 def test_a_hook_that_only_watches_does_not_multiply_the_least_budget_by_the_batch(path, no_grad):
     vae = small("kl")
     z = latents(vae, batch=8, latent=(16, 16))

@@ -216,6 +216,36 @@ def test_a_hook_that_changes_its_input_in_place_is_witnessed():
         y.sum().backward()
 
 
+def test_checkpointing_notices_a_change_in_a_blocks_last_operation():
+    vae, strength = least("kl").set_checkpointing(True), [1.0]
+    layer = vae.decoder.mid_block.resnets[0].conv2
+    layer.register_forward_hook(lambda module, args, y: torch.tanh(y * strength[0]))
+    y = vae.decode(latents(vae))
+    strength[0] = 1.01
+    with pytest.raises(vaezoo.UsageError, match=r"resnets\.0\.conv2 now computes something else"):
+        y.sum().backward()
+
+
+def test_checkpointing_gives_a_feature_loss_its_gradient_after_the_hook_is_removed():
+    found = []
+    for checkpoints in (False, True):
+        vae, features = least("kl").double().set_checkpointing(checkpoints), []
+        layer = vae.decoder.mid_block.resnets[0].norm1
+        with layer.register_forward_hook(lambda module, args, y, features=features: features.append(y)):
+            y = vae.decode(latents(vae))
+        (loss_of(y) + loss_of(features[0])).backward()
+        found.append(gradients(vae))
+    same_gradients(*found, 1e-10)
+
+
+def test_a_hook_that_keeps_the_first_chunks_activation_is_refused():
+    vae, kept = least("wan").requires_grad_(False), {}
+    vae.decoder.conv_out.register_forward_hook(lambda module, args, y: y + 0 * kept.setdefault("first", y.mean()))
+    y = streamed(vae, latents(vae, 2, latent=(2, 2)).requires_grad_())
+    with pytest.raises(vaezoo.UsageError, match=r"decoder\.conv_out uses an activation of another layer, or of an"):
+        y.sum().backward()
+
+
 def with_parametrization(layer):
     parametrize.register_parametrization(layer, "weight", adapter := intrusions.Switchable(layer.weight))
     return lambda: setattr(intrusions.Switchable, "enabled", False) or adapter

@@ -180,6 +180,20 @@ def test_batch_norm_statistics_are_updated_once():
     torch.testing.assert_close(budgeted.state_dict(), plain.state_dict())
 
 
+def test_a_batch_norm_in_training_gets_its_whole_batch_under_a_budget(no_grad):
+    vae = small("dc-bn").train()
+    z = latents(vae, latent=(2, 2))
+    close(vae.decode(z, max_memory=smallest(vae, "decode", z.shape)), vae.decode(z))
+
+
+def test_a_frozen_weight_that_was_changed_in_place_is_refused():
+    vae = least("kl").requires_grad_(False)
+    y = vae.decode(latents(vae).requires_grad_())
+    vae.decoder.conv_in.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.sum().backward()
+
+
 def test_a_block_of_the_users_own_is_named_under_a_budget_and_counted_without_one(no_grad):
     vae = small("kl")
     z = latents(vae)

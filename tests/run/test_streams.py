@@ -252,3 +252,11 @@ def test_a_previews_last_step_pads_as_encode_does(name, lengths, no_grad):
                 posterior, cache = vae.encode_step(part, cache, last=number == len(sizes))
                 parts.append(posterior.mean)
             close(torch.cat(parts, 2), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_the_callers_cache_is_contiguous_whatever_the_backends_layout(backend):
+    vae = small("wan").to("meta")
+    with vaezoo.backend(backend):
+        cache = vae.decode_step(latents(vae, 2).to("meta"), {})[1]
+    assert all(entry.is_contiguous() for entry in cache.values())

@@ -1,1 +1,1 @@
-"""In what order a pass runs: one plan, one loop over chunks, and its reverse. It knows no family."""
+"""In what order a pass runs: one plan, one loop over chunks, and its reverse. See docs/architecture.md."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import cannot_rerun
-from .._kernels.tensors import is_eager
+from .._kernels.tensors import is_eager, without_autocast
 from .._kernels.torch_private import NormWithStatistics, version_of
 from .._ops.witness import Witness
 from .call import Call
@@ -72,13 +72,16 @@ _WeightSamples = tuple[list[str], Tensor] | None
 def _weight_samples(layers: ModuleSnapshot, weights: Mapping[str, Tensor]) -> _WeightSamples:
     if layers.survey.has_offloading:  # The weights are then not where they were.
         return None
-    first = next(iter(weights.values()), None)
+    device = next((weight.device for weight in weights.values()), torch.device("meta"))
     rows = {
         name: weight.as_strided([SAMPLED_WEIGHTS], [weight.numel() // SAMPLED_WEIGHTS])
         for name, weight in weights.items()
-        if first is not None and _can_sample(weight, first.device)
+        if _can_sample(weight, device)
     }
-    return (list(rows), torch.stack(list(rows.values()))) if rows else None
+    if not rows:
+        return None
+    with without_autocast(device):
+        return list(rows), torch.stack(list(rows.values()))
 
 
 def _can_sample(weight: Tensor, device: torch.device) -> bool:

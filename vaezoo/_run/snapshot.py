@@ -67,16 +67,17 @@ def _with_descendants(modules: list[nn.Module]) -> list[nn.Module]:
 def _read_module(module: nn.Module, state: list[Hashable], tensors: list[Tensor]) -> None:
     """Adds to `state` whatever about the module itself changes the work of a pass, and its weights to `tensors`."""
     own = module.__dict__
-    state += (type(module).__name__, own["training"], *own["_modules"], *own["_parameters"], *own["_buffers"])
-    for name, value in islice(own.items(), _BASE_ATTRIBUTES, None):
-        if type(value) in _SETTING_TYPES:
-            state += (name, value)
-        elif isinstance(value, Tensor) and name in assigned_weights(module):
-            state += (name,)
-            tensors += (value,)
-    for weight in (*own["_parameters"].values(), *own["_buffers"].values()):
-        if weight is not None:
-            tensors += (weight,)
+    state += (type(module).__name__, own["training"], *own["_modules"])
+    weights = {**own["_parameters"], **own["_buffers"]} if own["_buffers"] else own["_parameters"]
+    for attribute in islice(own.items(), _BASE_ATTRIBUTES, None):
+        kind = type(attribute[1])
+        if kind in _SETTING_TYPES:
+            state += attribute
+        elif kind is not tuple and issubclass(kind, Tensor):
+            weights = {**weights, **assigned_weights(module)}
+    if weights:
+        state += weights
+        tensors += [weight for weight in weights.values() if weight is not None]
     if "dilation" in own:
         state += (repr((own["padding"], own["stride"], own["dilation"])), module in packing.layers)
     has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"]

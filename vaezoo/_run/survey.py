@@ -171,15 +171,19 @@ def _layers_fallback_reason(layer: nn.Module) -> str | None:
 def _is_known_kind(module: nn.Module) -> bool:
     """True for PEFT's own LoRA, for our code after compiling, and for our code under FSDP."""
     if is_lora(module):
-        torch_layers = (part for part in module.modules() if type(part).__module__.startswith("torch.nn."))
-        wrapped = [part for part in torch_layers if not isinstance(part, nn.ModuleDict | nn.ParameterDict)]
-        return base_of(module) in wrapped and not is_changed_lora(module) and not any(map(fallback_reason, wrapped))
+        return all(map(_is_stock_part_of_lora, module.modules()))
     reason = fallback_reason(module)
     if reason == HOOKED:
         return not global_hooks() and all(map(_is_from_fsdp, _hooks_of(module)))
     if reason == SUBCLASSED_WEIGHTS:
         return all(hasattr(weight, "device_mesh") for weight in module.parameters(recurse=False))
     return reason == COMPILED
+
+
+def _is_stock_part_of_lora(part: nn.Module) -> bool:
+    if type(part).__module__.startswith("peft."):
+        return not is_changed_lora(part)
+    return isinstance(part, nn.ModuleDict | nn.ParameterDict) or fallback_reason(part) is None
 
 
 def _hooks_of(module: nn.Module) -> Iterator[Callable[..., object]]:
