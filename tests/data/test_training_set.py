@@ -200,6 +200,8 @@ def test_captions_come_from_a_metadata_file(name, text, vae, tmp_path):
         ("metadata.csv", b"id,text\n1,a cat", r"metadata\.csv: has no column of paths"),
         ("metadata.csv", b"before,after,text\na.png,b.png,a cat", "several columns of paths"),
         ("metadata.jsonl", b'{"image": "data/a.png", "text": "a cat"}', r"metadata\.jsonl: names no file that exists"),
+        ("metadata.csv", b"file_name,text,llava\na.png,,a cat", "only empty captions"),
+        ("metadata.jsonl", b"", "has no rows"),
         ("metadata.parquet", b"PAR1", "Parquet"),
     ],
 )

@@ -41,15 +41,19 @@ class _Cells(NamedTuple):
 
 
 def read(table: Path) -> list[Row]:
-    """Empty if the file has no rows at all."""
+    """Empty for a JSON file that is no table."""
     lines = [cells for cells in _cells_of(table) if any(value for _, value in cells.by_column)]
-    if not lines:
+    if not lines and table.suffix.lower() == ".json":
         return []
+    if not lines:
+        raise UnusableTable(f"{table}: has no rows. Fill it")
     columns = list(dict.fromkeys(column for cells in lines for column, _ in cells.by_column))
     if not set(columns) & set(_CAPTION_COLUMNS):
         raise UnusableTable(f"{table}: has no column of captions. Name it {_listed(_CAPTION_COLUMNS)}")
     path_columns = _path_columns(table, lines, columns)
     rows = [row for cells in lines if (row := _row_of(table, cells, path_columns))]
+    if rows and not any(row.caption for row in rows):
+        raise UnusableTable(f"{table}: has only empty captions. Put them in a column {_listed(_CAPTION_COLUMNS)}")
     if not any(os.path.isfile(row.item) for row in rows):
         example = f", such as {rows[0].item}" if rows else ""
         raise UnusableTable(f"{table}: names no file that exists{example}. Give each path from the table's folder")
