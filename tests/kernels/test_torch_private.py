@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.conftest import ROOT
 from vaezoo._kernels import torch_private
+from vaezoo._kernels.cpu import processor
 
 
 def test_no_other_file_reaches_into_torch():
@@ -37,8 +38,14 @@ def test_each_call_still_tells_what_it_should():
     assert torch_private.version_of(counted) == 1
     assert torch_private.base_of_view(counted[:1]) is counted
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
-        assert torch_private.innermost_pack_hook() is torch.clone
-    assert torch_private.innermost_pack_hook() is None
+        assert torch_private.enclosing_checkpoint() is None
+    note = lambda x: seen.append(torch_private.enclosing_checkpoint()) or x.sin()  # noqa: E731
+    torch.utils.checkpoint.checkpoint(note, x, use_reentrant=False).sum().backward()
+    second, first = seen.pop(), seen.pop()
+    assert first.record is second.record
+    assert first.recomputation is None
+    assert isinstance(second.recomputation, int)
+    assert torch_private.processor_features().get("sse2", False) == processor.IS_X86
 
     earlier, number, y = x * 2, torch_private.next_node_number(), x * 3
     assert torch_private.number_of(earlier.grad_fn) < number <= torch_private.number_of(y.grad_fn)

@@ -1,14 +1,17 @@
-"""The safetensors container."""
+"""The safetensors container.
 
-import contextlib
+The library reads it. It is written here, because the library cannot write a tensor piece by piece, needs NumPy or a
+recent version, and orders the metadata at random, which would give the same model another checksum in every save.
+"""
+
 import ctypes
 import json
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import torch
-from safetensors import SafetensorError, TensorSpec, safe_open, serialize_file
+from safetensors import safe_open
 from torch import Tensor
 
 DTYPES = {
@@ -32,6 +35,14 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Pieces(NamedTuple):
+    """A tensor too large to hold: `like` is its twin on the meta device, and `data()` yields its bytes in order."""
+
+    like: Tensor
+    data: Callable[[], Iterable[bytes]]
 
 
 def header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -49,36 +60,34 @@ def read(path: Path, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """To a new file. This goes below `safetensors.torch`, which needs NumPy and refuses tensors that share memory."""
-    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    specs = {
-        name: TensorSpec(
-            dtype=str(t.dtype).removeprefix("torch."), shape=t.shape, data_ptr=t.data_ptr(), data_len=t.nbytes
-        )
-        for name, t in dense.items()
-    }
-    path.touch()
-    mode = path.stat().st_mode  # The library's file would be its owner's alone, whatever the umask.
-    path.unlink()
-    try:
-        # The library writes through a temporary file of its own. In this folder, `sweep` finds it after a kill.
-        with tempfile.TemporaryDirectory(".partial", ".vaezoo-", path.parent) as folder:
-            serialize_file(specs, written := Path(folder, "weights"), dict(metadata))
-            _sort_metadata(written)
-            written.rename(path)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    with contextlib.suppress(OSError):  # Some file systems have no modes.
-        path.chmod(mode)
+    with open(path, "wb") as file:
+        write_into(file, tensors, dict(sorted(metadata.items())))
 
 
-def _sort_metadata(path: Path) -> None:
-    """The library orders it at random, so the same model would get another checksum in every save."""
-    with open(path, "rb+") as file:
-        entries = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
-        entries["__metadata__"] = dict(sorted(entries["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
+def write_into(file: IO[bytes], values: Mapping[str, Tensor | Pieces], metadata: Mapping[str, str]) -> None:
+    tensors = {name: value.like if isinstance(value, Pieces) else value for name, value in values.items()}
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # Widest first keeps each aligned.
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [offset, offset + tensor.nbytes]
+        entries[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        file.writelines(bytes_of(values[name]))
+
+
+def bytes_of(value: Tensor | Pieces) -> Iterator[bytes | memoryview]:
+    """Each part is valid until the next is asked for."""
+    if isinstance(value, Pieces):
+        yield from value.data()
+    else:
+        dense = value.detach().cpu().contiguous()
+        yield raw_bytes(dense)
 
 
 def raw_bytes(dense: Tensor) -> memoryview:

@@ -51,10 +51,11 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def _free_memory(device: torch.device) -> int:
-    if device.type == "mps":  # torch.accelerator has no memory figures for Apple GPUs.
+    if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    free, total = torch.accelerator.get_memory_info(device)
-    statistics: dict[str, int] = _answer(lambda: dict(torch.accelerator.memory_stats(device)), {})
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    statistics: dict[str, int] = _answer(lambda: dict(module.memory_stats(device)), {})
     reserved = statistics.get("reserved_bytes.all.current", 0)
     allocated = statistics.get("allocated_bytes.all.current", 0)
     if device.type != "cuda":
@@ -128,15 +129,16 @@ def _has_faulty_cudnn() -> bool:
 
 def peak_since_reset(device: torch.device) -> int | None:
     """The most bytes that an accelerator's allocator has handed out since `reset_peak`, if it keeps that figure."""
-    return _answer(lambda: torch.accelerator.max_memory_allocated(device), None)
+    return _answer(lambda: torch.get_device_module(device).max_memory_allocated(device), None)
 
 
 def reset_peak(device: torch.device) -> int | None:
     """Returns the bytes that an accelerator's allocator has handed out now, or None if it keeps no peak."""
 
     def reset() -> int:
-        torch.accelerator.reset_peak_memory_stats(device)
-        return torch.accelerator.memory_allocated(device)
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats(device)
+        return int(module.memory_allocated(device))
 
     return None if device.type == "mps" else _answer(reset, None)
 

@@ -6,10 +6,13 @@ that no other file reaches into torch.
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import inspect
+import platform
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._C._profiler import ProfilerActivity, RecordScope
 from torch.autograd import forward_ad
@@ -69,10 +72,41 @@ def base_of_view(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def innermost_pack_hook() -> Callable[[Tensor], Any] | None:
-    """The hook through which autograd would now save a tensor."""
+class EnclosingCheckpoint(NamedTuple):
+    record: object
+    """torch's record of one call of `torch.utils.checkpoint.checkpoint`."""
+    recomputation: int | None
+    """The number of the backward pass that is recomputing it. None in the forward pass."""
+
+
+def enclosing_checkpoint() -> EnclosingCheckpoint | None:
+    """The innermost non-reentrant checkpoint that is running. Only the closure of its pack hook tells which it is."""
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return _checkpoint_on_the_stack()
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None else hooks[0]
+    if hooks is None:
+        return None
+    pack = inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != torch.utils.checkpoint.__name__:
+        return None
+    variables = {name: cell.cell_contents for name, cell in zip(pack.__code__.co_freevars, pack.__closure__ or ())}
+    if "target_frame_ref" in variables:
+        return EnclosingCheckpoint(variables["target_frame_ref"](), variables["gid"])
+    return EnclosingCheckpoint(variables["frame"], None) if "frame" in variables else None
+
+
+def _checkpoint_on_the_stack() -> EnclosingCheckpoint | None:
+    """torch 2.7 does not hand out its hooks, but the functions that have set them are among the callers."""
+    caller = inspect.currentframe()
+    while caller is not None:
+        if caller.f_globals is vars(torch.utils.checkpoint):
+            variables = caller.f_locals
+            if caller.f_code.co_name == "unpack_hook":
+                return EnclosingCheckpoint(variables["frame"], variables["gid"])
+            if caller.f_code.co_name == "checkpoint" and "gen" in variables:
+                return EnclosingCheckpoint(variables["gen"].gi_frame.f_locals["new_frame"], None)
+        caller = caller.f_back
+    return None
 
 
 def next_node_number() -> int:
@@ -131,6 +165,23 @@ def keeping_compiled_buffers() -> contextlib.AbstractContextManager[None]:
 
 def forget_pytree_rule(kind: type) -> None:
     pytree._deregister_pytree_node(kind)
+
+
+# The processor
+
+
+def processor_features() -> Mapping[str, Any]:
+    """Those of `torch.cpu.get_capabilities`. Before torch 2.11, only a few can be asked for."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    cpu: Any = torch.cpu
+    return {
+        "sse2": platform.machine().lower() in ("x86_64", "amd64"),
+        "avx512_f": cpu._is_avx512_supported(),
+        "avx512_bf16": cpu._is_avx512_bf16_supported(),
+        "amx_bf16": cpu._is_amx_tile_supported(),
+        "amx_fp16": cpu._is_amx_fp16_supported(),
+    }
 
 
 # oneDNN

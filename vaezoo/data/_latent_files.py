@@ -17,7 +17,6 @@ from torch import Tensor
 from .._atomic import replacing
 from .._checkpoints import tensorfile
 from .._errors import CheckpointError
-from . import _piecewise
 
 VERSION = 3
 SUFFIX = ".safetensors"
@@ -64,7 +63,7 @@ class Header:
     """Where a random crop lies, once the source has another name than the one that chose it."""
 
 
-Tensors = Mapping[str, Tensor | _piecewise.Pieces]
+Tensors = Mapping[str, Tensor | tensorfile.Pieces]
 
 
 def write(path: Path, header: Header, tensors: Tensors) -> None:
@@ -78,10 +77,10 @@ def write_to(file: IO[bytes], header: Header, tensors: Tensors) -> None:
     for name, value in tensors.items():
         like = value if isinstance(value, Tensor) else value.like
         checksums[name] = functools.reduce(
-            lambda crc, part: zlib.crc32(part, crc), _piecewise.bytes_of(value), _seed(like)
+            lambda crc, part: zlib.crc32(part, crc), tensorfile.bytes_of(value), _seed(like)
         )
     marks = {"format": "pt", _VERSION_KEY: str(VERSION), _CHECKSUMS: json.dumps(checksums)}
-    _piecewise.write(file, tensors, marks | metadata)
+    tensorfile.write_into(file, tensors, marks | metadata)
 
 
 def could_be_damaged_latents(path: Path) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checkpoints import tensorfile
-from ._piecewise import Pieces
+from .._checkpoints.tensorfile import Pieces
 
 
 class Spool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..torch_private import processor_features
+
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 """`Processor.winograd` as a constant, which a compiler can read."""
 
@@ -40,7 +42,7 @@ def described_by(features: Mapping[str, Any]) -> Processor:
 
 @functools.cache
 def this_processor() -> Processor:
-    found = described_by(torch.cpu.get_capabilities())
+    found = described_by(processor_features())
     return found if torch.backends.mkldnn.is_available() else found._replace(slow_products=False, native=frozenset())
 
 
