@@ -15,6 +15,7 @@ if _TYPE_CHECKING:
     from ._progress import progress
     from ._run.explain import Explanation as Plan
     from ._saving import save
+    from ._swapping import swap
     from .data._dataset import LatentDataset
 
 __version__ = "0.2.0"
@@ -40,6 +41,7 @@ __all__ = [
     "preview_for",
     "progress",
     "save",
+    "swap",
 ]
 
 # These need torch, which takes seconds to import, so they are imported on first use.
@@ -56,6 +58,7 @@ _HOMES = {
     "load": "_loading",
     "progress": "_progress",
     "save": "_saving",
+    "swap": "_swapping",
 }
 _SUBPACKAGES = ("comfyui", "data", "diffusers", "training")
 

@@ -447,9 +447,6 @@ def test_direct_calls_with_a_cache(no_grad):
     for chunk in z.split([3, 2], 2):
         (a, caches[0]), (b, caches[1]) = (vae.decoder(chunk, conv_cache=c) for vae, c in zip((mine, theirs), caches))
         close(a, b)
-    wan = pair("wan")[0]
-    with pytest.raises(vaezoo.UsageError, match="decode_step"):
-        wan.decoder(latents(wan), feat_cache=[None], feat_idx=[0])
 
 
 def test_from_single_file_takes_a_training_config_and_a_device_map(tmp_path):

@@ -24,16 +24,20 @@ _READS = 24
 
 
 class Checkpoint:
-    """A checked checkpoint, and its `model` on the meta device. Errors are predicates, for `files.blaming`."""
+    """A checked checkpoint, and its `model` on the meta device. Errors are predicates, for `files.blaming`.
+
+    `names` gives each of the model's tensors in the container its name without any prefix, and `renaming` leads from
+    those to our names, by which `tensors` has them.
+    """
 
     def __init__(self, container: Container, claims: Claims, ema: bool = False) -> None:
         self._container = container = quantised.dequantising(container)
-        family, self._names, others = recognize.select(container.tensors)
+        family, self.names, others = recognize.select(container.tensors)
         if ema:
-            self._names = recognize.averaged(self._names, container.tensors)
-        theirs = mapping.unique((own, container.tensors[name]) for name, own in self._names.items())
-        self._layout = family.reading(theirs) if family.reading else next(iter(family.layouts.values()))(theirs, None)
-        self.tensors = mapping.to_ours(theirs, self._layout)
+            self.names = recognize.averaged(self.names, container.tensors)
+        theirs = mapping.unique((own, container.tensors[name]) for name, own in self.names.items())
+        self.renaming = family.reading(theirs) if family.reading else next(iter(family.layouts.values()))(theirs, None)
+        self.tensors = mapping.to_ours(theirs, self.renaming)
         written_as = container.metadata.get("vaezoo.layout")  # Two layouts may have the same names for some models.
         self.layout = written_as if written_as in family.layouts else family.layout_of(theirs)
         stored = metadata.decode(container.metadata)
@@ -48,6 +52,8 @@ class Checkpoint:
         if arch.statistics() is None and (relative := self._published_with_this_encoder(arch)):
             arch = with_statistics_of(arch_of(relative.config), arch, claims.overrides)
         self.model = skeleton(arch, self.tensors)
+        if claims.is_half:
+            _drop_absent_quant_convs(self.model, self.tensors)
         expected = self.model.state_dict()
         optional = (name for name in expected if _is_counter(name) or name in family.zeros_if_absent)
         self._zeros = {name: expected[name] for name in optional if name not in self.tensors}
@@ -69,17 +75,12 @@ class Checkpoint:
         expected = self.model.state_dict()
         state = {name: torch.zeros_like(tensor, device=device) for name, tensor in self._zeros.items()}
         for names in self._parts():
-            read = {self._names[name]: tensor for name, tensor in self._container.read(names).items()}
-            for name, tensor in mapping.to_ours(read, self._layout).items():
+            read = {self.names[name]: tensor for name, tensor in self._container.read(names).items()}
+            for name, tensor in mapping.to_ours(read, self.renaming).items():
                 state[name] = self._placed(name, tensor.detach(), expected[name], device, dtype)
             del read, tensor
         self.model.load_state_dict(state, assign=True)
         return self.model.eval()
-
-    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """`tensors`, which are like the container's, by our names. They are not copied where a view does."""
-        tensors = quantised.dequantised(tensors, self.model.dtype)
-        return mapping.to_ours({own: tensors[name] for name, own in self._names.items()}, self._layout)
 
     @staticmethod
     def _statistics_in_file(family: Family, container: Container) -> dict[str, Any]:
@@ -97,7 +98,7 @@ class Checkpoint:
                 continue
             published = torch.tensor(sample, device="cpu")
             in_file = [
-                theirs for theirs, own in self._names.items() if own == name and theirs in self._container.readers
+                theirs for theirs, own in self.names.items() if own == name and theirs in self._container.readers
             ]
             if in_file and self.tensors[name].shape == published.shape:
                 values = self._container.read(in_file)[in_file[0]].detach().to("cpu", torch.float32)
@@ -106,7 +107,7 @@ class Checkpoint:
         return None
 
     def _parts(self) -> Iterator[list[str]]:
-        sizes = {name: self._container.tensors[name].nbytes for name in self._names}
+        sizes = {name: self._container.tensors[name].nbytes for name in self.names}
         limit, part, held = max(sum(sizes.values()) // _READS, 4 << 20), list[str](), 0
         # The largest first, while little else is in memory.
         for name in sorted(sizes, key=lambda name: -sizes[name]):
@@ -159,6 +160,12 @@ def skeleton(arch: Arch, names: Mapping[str, Any]) -> Autoencoder:
             if part not in roots and hasattr(model, part):
                 setattr(model, part, None)
     return model
+
+
+def _drop_absent_quant_convs(model: Autoencoder, names: Mapping[str, Any]) -> None:
+    for _, quant in HALVES.values():
+        if f"{quant}.weight" not in names and hasattr(model, quant):
+            setattr(model, quant, None)
 
 
 def check(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:

@@ -35,7 +35,7 @@ def to_ours(weights: Mapping[str, Tensor], layout: Layout) -> Weights:
 
 @functools.lru_cache(16)
 def _matcher(pairs: tuple[Pair, ...]) -> Callable[[str], Pair | None]:
-    """It remembers its answers, since the ComfyUI node renames a model's weights in every call."""
+    """It remembers its answers, since a file is read in many parts, and each is renamed by itself."""
     return functools.lru_cache(4096)(lambda name: next((p for p in pairs if pattern(p.theirs).match(name)), None))
 
 

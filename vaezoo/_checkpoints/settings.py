@@ -29,6 +29,8 @@ class Claims(NamedTuple):
     label: str = "The checkpoint"
     described: Config | None = None
     """Settings that shapes do not show, as another program has chosen them."""
+    is_half: bool = False
+    """The tensors are those of another program's encoder or decoder, which may leave its quant convolution outside."""
 
 
 def settle(

@@ -1,5 +1,6 @@
 """How ComfyUI's model of a family differs from ours in what it takes and gives. This imports nothing of ComfyUI."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -10,8 +11,6 @@ from .shapes import Config
 class InComfyUI:
     """By default the latents are raw, and shapes show all settings."""
 
-    attributes: ClassVar[tuple[str, ...]] = ()
-    """Dotted names on ComfyUI's model that other nodes use, and that the node's model therefore has too."""
     knows_its_compression: ClassVar[bool] = True
     """False if the factor that ComfyUI states cannot be trusted to tell models apart."""
     clamps: ClassVar[bool] = False
@@ -25,6 +24,10 @@ class InComfyUI:
         """The settings that shapes do not show, as ComfyUI has chosen them."""
         return {}
 
+    def left_to_comfyui(self, direction: str, shape: Sequence[int]) -> str | None:
+        """Why ComfyUI has to do the call on an input of that shape itself, if it has to."""
+        return None
+
     def to_ours(self, vae: Any, z: Tensor) -> Tensor:
         """ComfyUI's latents as `vae.decode` takes them."""
         return z
@@ -33,8 +36,8 @@ class InComfyUI:
         """Our latents as ComfyUI's inner model gives them."""
         return z
 
-    def decoding(self, served: Any, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        """What to do to ComfyUI's latents first, and more keywords for `decode`. `served` has the `attributes`."""
+    def decoding(self, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """What to do to ComfyUI's latents first, and more keywords for `decode`."""
         return z, {}
 
     def frames(self, vae: Any, count: int) -> int:

@@ -118,6 +118,12 @@ def number_of(node: Node) -> int:
     return int(node._sequence_nr())  # type: ignore[attr-defined]
 
 
+def backward_pass_number() -> int | None:
+    """None unless this thread is running a backward pass."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
 def backward_retains_graph() -> bool:
     """Inside a backward pass: whether it was started with `retain_graph=True`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

@@ -24,7 +24,7 @@ def run(call: Call, plan: Plan, attempt: Callable[[Call, Plan], T]) -> T:
     try:
         return attempt(call, plan)
     except RuntimeError as error:
-        if plan.uses_autograd:
+        if plan.uses_autograd or call.request.overwrites_cache:
             raise
         call, plan = _second_plan(call, plan, error)
     return attempt(call, plan)

@@ -32,7 +32,10 @@ def room_of(request: Request) -> float:
     if free is None:
         return math.inf
     own_room = max(0, int(free * HEADROOM) - _output_bytes_on_device(request))
-    room = borders_of(request).smallest(own_room, request.device)
+    return rounded_down(borders_of(request).smallest(own_room, request.device))
+
+
+def rounded_down(room: int) -> int:
     dropped_bits = max(0, room.bit_length() - ROOM_BITS)
     return room >> dropped_bits << dropped_bits
 

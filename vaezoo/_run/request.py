@@ -54,6 +54,8 @@ class Request:
     """True if each chunk's frames are handed out as soon as they are done."""
     settings: Hashable = None
     """The family's own settings, which its steps are given."""
+    overwrites_cache: bool = False
+    """True if the caller gives its cache up, so that the step may write over it. The step then gets no retry."""
 
     @property
     def batch(self) -> int:

@@ -43,6 +43,8 @@ class Steps(NamedTuple):
     streams: bool = False
     """As in `Request`."""
     run: Callable[[Call, Tensor, Cache], Result] = passes.run
+    overwrites_cache: bool = False
+    """As in `Request`."""
 
 
 class _Unpacked(NamedTuple):
@@ -106,7 +108,8 @@ def _step_by_chunks(steps: Steps, x: Tensor, cache: _Unpacked, last: bool) -> tu
     y, entries = None, cache.layer_entries
     if usable or call.request.output_frames:
         taken = x[:, :, :usable]
-        y, next_entries = steps.run(call.with_request(given_shape=tuple(taken.shape)), taken, cache.layer_entries)
+        call = call.with_request(given_shape=tuple(taken.shape), overwrites_cache=steps.overwrites_cache)
+        y, next_entries = steps.run(call, taken, dict(cache.layer_entries))
         entries = dict(next_entries or {})
     if y is None:
         y = without_frames(call.request)

@@ -1,85 +1,138 @@
-"""`swap`: a copy of ComfyUI's VAE object around our model, or the object itself if we would not give its values."""
+"""`swap`: a copy of ComfyUI's VAE object, with the same model and patcher, that decides in each call who computes."""
 
 import copy
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .._chunking import Direction
 from .._errors import CheckpointError, UsageError
-from .._ops.ordinary import has_own_hooks
 from .._run.options import parse_bytes
-from ._model import Served
+from . import _changes
+from ._served import HandBack, Served
 
-_PATCHES = ("patches", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "wrappers")
-"""What other nodes add to a `ModelPatcher`."""
-_CALLS = ("encode", "decode", "encode_tiled", "decode_tiled", "forward", "_conv_forward")
+_logger = logging.getLogger("vaezoo")
+_FIGURES = ("memory_used_encode", "memory_used_decode")
 
 
 def swap(comfy_vae: Any, max_memory: int | str | None = None) -> Any:
-    """A new VAE object that encodes and decodes through vaezoo. It shares the weights, and changes nothing.
+    """A new VAE object that encodes and decodes through vaezoo. It shares the model, and changes nothing.
 
-    If vaezoo lacks the model, or another node has patched it, this logs why and returns `comfy_vae` itself.
+    If vaezoo lacks the model, or another node has patched it, this logs why and returns `comfy_vae` itself. A call that
+    vaezoo cannot do, after a later patch or for lack of memory, is left to ComfyUI in the same way.
 
     Args:
         comfy_vae: What ComfyUI's VAE loader gives.
         max_memory: A ceiling on the working memory, as for `decode`. Calls also stay within what is free.
     """
     ceiling = None if max_memory is None else parse_bytes(max_memory)
-    if not hasattr(comfy_vae, "first_stage_model"):
-        return _passed_through(comfy_vae, f"it is a {type(comfy_vae).__name__}, and none of ComfyUI's own VAEs")
-    if not isinstance(comfy_vae.first_stage_model, nn.Module):
-        return _passed_through(comfy_vae, "it has no model")
-    is_ours = isinstance(comfy_vae.first_stage_model, Served)
-    original: Any = comfy_vae.first_stage_model.original if is_ours else comfy_vae
-    if patch := _patch_of(comfy_vae):
-        return _passed_through(comfy_vae, f"another node has patched it ({patch})")
+    plain = comfy_vae._plain() if isinstance(comfy_vae, _ThroughVaezoo) else comfy_vae
     try:
-        served = Served(original, ceiling)
+        if not hasattr(plain, "first_stage_model"):
+            raise HandBack(f"it is a {type(plain).__name__}, and none of ComfyUI's own VAEs")
+        if replaced := _changes.of_calls(plain):
+            raise HandBack(f"another node has patched it ({replaced})")
+        served = _served_for(plain, ceiling)
+    except HandBack as reason:
+        _logger.warning("vaezoo leaves this VAE to ComfyUI, because %s.", str(reason))
+        return comfy_vae
+    vae = copy.copy(plain)
+    comfyui_class: type = type(plain)
+    vae.__class__ = _subclass_of(comfyui_class)
+    vae._vaezoo_served = served
+    vae._comfyui_figures = {name: vars(vae).pop(name) for name in _FIGURES}
+    return vae
+
+
+def _served_for(vae: Any, ceiling: int | None) -> Served:
+    model = vae.first_stage_model
+    if not isinstance(model, nn.Module):
+        raise HandBack("it has no model")
+    if patch := _changes.of_patcher(vae) or _changes.of_model(model):
+        raise HandBack(f"another node has patched it ({patch})")
+    if quantisation := _changes.quantisation(model):
+        raise HandBack(quantisation)
+    try:
+        return Served(vae, ceiling)
     except (CheckpointError, UsageError) as error:
-        return _passed_through(comfy_vae, f"its model {str(error).rstrip('.')}")
-    import comfy.model_patcher
-
-    vae, patcher = copy.copy(original), original.patcher
-    vae.__class__, vae.first_stage_model = _without_tiles(original.__class__), served
-    # ComfyUI's default patcher may page layers in as they are called, and we call none.
-    vae.patcher = comfy.model_patcher.ModelPatcher(
-        served, load_device=patcher.load_device, offload_device=patcher.offload_device
-    )
-    vae.disable_offload, vae.handles_tiling, vae.size = True, True, None
-    vae.memory_used_encode = functools.partial(served.memory_used, "encode")
-    vae.memory_used_decode = functools.partial(served.memory_used, "decode")
-    return vae
-
-
-def _passed_through(vae: Any, reason: str) -> Any:
-    logging.getLogger("vaezoo").warning("vaezoo leaves this VAE to ComfyUI, because %s.", reason)
-    return vae
-
-
-def _patch_of(vae: Any) -> str | None:
-    """In words, something that another node did to `vae`, and that our model would ignore."""
-    if kind := next((name for name in _PATCHES if getattr(vae.patcher, name, None)), None):
-        return f"its patcher has {kind.replace('_', ' ')}"
-    for path, part in [("the VAE", vae), *vae.first_stage_model.named_modules(prefix="first_stage_model")]:
-        if replaced := next((name for name in _CALLS if name in vars(part)), None):
-            return f"{replaced} of {path} was replaced"
-        if type(part).__module__.partition(".")[0] not in ("comfy", "torch", "vaezoo") or hasattr(part, "_orig_mod"):
-            return f"{path} is a {type(part).__name__}"
-        if isinstance(part, nn.Module) and has_own_hooks(part):
-            return f"{path} has a hook"
-        if getattr(part, "padding_mode", None) == "circular":
-            return f"{path} pads in a circle"
-    return None
+        raise HandBack(f"its model {str(error).rstrip('.')}") from None
 
 
 @functools.cache
-def _without_tiles(kind: type) -> type:
-    def decode_tiled(self: Any, samples: Tensor, *_: Any, **__: Any) -> Tensor:
-        return self.decode(samples)
+def _subclass_of(kind: type) -> type:
+    return type(kind.__name__, (_ThroughVaezoo, kind), {"_comfyui_class": kind})
 
-    def encode_tiled(self: Any, pixel_samples: Tensor, *_: Any, **__: Any) -> Tensor:
-        return self.encode(pixel_samples)
 
-    return type(kind.__name__, (kind,), {"decode_tiled": decode_tiled, "encode_tiled": encode_tiled})
+class _ThroughVaezoo:
+    """The calls of ComfyUI's VAE object. Whoever computes, ComfyUI's own methods load the model and convert pixels."""
+
+    _comfyui_class: Any
+    _comfyui_figures: dict[str, Any]
+    _vaezoo_served: Served
+    first_stage_model: Any
+
+    def encode(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._call("encode", "encode", pixel_samples, args, kwargs)
+
+    def decode(self, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._call("decode", "decode", samples_in, args, kwargs)
+
+    def encode_tiled(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._call("encode", "encode_tiled", pixel_samples, args, kwargs)
+
+    def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return self._call("decode", "decode_tiled", samples, args, kwargs)
+
+    def memory_used_encode(self, shape: Sequence[int], dtype: torch.dtype) -> float:
+        return self._memory_used("encode", shape, dtype)
+
+    def memory_used_decode(self, shape: Sequence[int], dtype: torch.dtype) -> float:
+        return self._memory_used("decode", shape, dtype)
+
+    def _call(self, direction: Direction, method: str, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            if method == direction and any((*args, *kwargs.values())):
+                raise HandBack("it was given options for ComfyUI's model")
+            if torch.is_grad_enabled() and x.requires_grad:
+                raise HandBack("it needs gradients")
+            return getattr(self._comfyui_class, direction)(self._around(self._served()), x)
+        except HandBack as reason:
+            _logger.warning("vaezoo leaves this call to ComfyUI, because %s.", str(reason))
+        return getattr(self._comfyui_class, method)(self._plain(), x, *args, **kwargs)
+
+    def _memory_used(self, direction: Direction, shape: Sequence[int], dtype: torch.dtype) -> float:
+        try:
+            return self._served().memory_used(direction, shape)
+        except HandBack:
+            return self._comfyui_figures[f"memory_used_{direction}"](shape, dtype)
+
+    def _served(self) -> Served:
+        """Raises `HandBack` unless the model is as it was loaded. A later node may have loaded it again."""
+        if self.first_stage_model is not self._vaezoo_served.stock:
+            self._vaezoo_served = _served_for(self._plain(), self._vaezoo_served.ceiling)
+        served = copy.copy(self._vaezoo_served)
+        served.vae = self
+        if change := _changes.of_patcher(self) or _changes.of_module("first_stage_model", served.stock):
+            raise HandBack(f"another node has patched it ({change})")
+        if change := served.watch.change():
+            raise HandBack(f"another node has changed it ({change})")
+        return served
+
+    def _plain(self) -> Any:
+        """This VAE as it would be without our node."""
+        vae = object.__new__(self._comfyui_class)
+        own = {name: value for name, value in vars(self).items() if name not in ("_vaezoo_served", "_comfyui_figures")}
+        vars(vae).update(self._comfyui_figures | own)
+        return vae
+
+    def _around(self, served: Served) -> Any:
+        """A VAE for one call, whose patcher loads ComfyUI's model, and whose inner calls reach ours."""
+        vae = self._plain()
+        vae.first_stage_model = served
+        vae.memory_used_encode = lambda shape, dtype: served.memory_used("encode", shape)
+        vae.memory_used_decode = lambda shape, dtype: served.memory_used("decode", shape)
+        return vae

@@ -1,7 +1,7 @@
 """Its layouts, its recogniser, and its sizes from shapes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -117,6 +117,11 @@ def _statistics(weights: Mapping[str, Tensor], arch: Any, candidates: Names) -> 
 
 class _InComfyUI(Normalised):
     clamps = True
+
+    def left_to_comfyui(self, direction: str, shape: Sequence[int]) -> str | None:
+        if direction == "decode" and len(shape) == 5 and shape[2] == 1:
+            return "how it decodes a picture depends on its version, and on metadata that only its loader has seen"
+        return None
 
     def frames(self, vae: Any, count: int) -> int:
         return min(count, vae.arch.timing.as_in_the_reference(count)) if vae.causal else count

@@ -170,8 +170,13 @@ class Attention(Block):
     @checkpointed
     def forward(self, x: FeatureMap) -> FeatureMap:
         u = norm(self.group_norm, x)
-        h = softmax_attention(linear(self.to_q, u), linear(self.to_k, u), linear(self.to_v, u))
-        return x + dropout(self.to_out[1], linear(self.to_out[0], h))
+        h = softmax_attention(_by_pixel(self.to_q, u), _by_pixel(self.to_k, u), _by_pixel(self.to_v, u))
+        return x + dropout(self.to_out[1], _by_pixel(self.to_out[0], h))
+
+
+def _by_pixel(layer: nn.Module, x: FeatureMap) -> FeatureMap:
+    """On the weights of another program's model, the attention's linear layers may be 1×1 convolutions."""
+    return conv(layer, x) if isinstance(layer, nn.Conv2d) else linear(layer, x)
 
 
 class Downsample(Block):

@@ -136,11 +136,6 @@ def _infer(shapes: Shapes, base: Config) -> Config:
 
 
 class _InComfyUI(Normalised):
-    attributes = (
-        *("per_channel_statistics.normalize", "per_channel_statistics.un_normalize"),
-        *("config", "timestep_conditioning", "decode_noise_scale", "decode_timestep"),
-    )
-
     def config(self) -> Config:
         found = description.read({"config": json.dumps({"vae": self.stock.config})}, ()) or {}
         for half in STAGES:  # Where the description names no border, ComfyUI has a default of its own.
@@ -148,11 +143,11 @@ class _InComfyUI(Normalised):
             found[f"{half}_spatial_padding_mode"] = next(layers).padding_mode
         return found | {"scaling_factor": 1.0}
 
-    def decoding(self, served: Any, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        if not served.timestep_conditioning:
+    def decoding(self, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        if not self.stock.timestep_conditioning:
             return z, {}
-        share = served.decode_noise_scale
-        return torch.randn_like(z) * share + (1 - share) * z, {"timestep": served.decode_timestep}
+        share = self.stock.decode_noise_scale
+        return torch.randn_like(z) * share + (1 - share) * z, {"timestep": self.stock.decode_timestep}
 
 
 FAMILY = Family(

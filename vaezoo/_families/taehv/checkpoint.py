@@ -85,7 +85,7 @@ class _InComfyUI(InComfyUI):
     def latent_frames(self, vae: Any, count: int) -> int | None:
         return None if vae.arch.clip_length else -(-count // vae.temporal_factor)
 
-    def decoding(self, served: Any, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    def decoding(self, vae: Any, z: Tensor) -> tuple[Tensor, dict[str, Any]]:
         return z, {"clamp": vae.arch.clip_length is not None}  # ComfyUI's model clamps only for MiniMax H3.
 
 
