@@ -4,6 +4,7 @@ nav:
   - index.md
   - Recipes:
       - recipes/speed-up.md
+      - recipes/trainers.md
       - recipes/comfyui.md
       - recipes/long-video.md
       - recipes/pixel-loss.md

@@ -18,7 +18,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        legs: [lint quick old_diffusers, slow, oldest cuda, newest]
+        legs: [lint quick old_diffusers, slow, oldest, newest, cuda]
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:

@@ -10,6 +10,7 @@ from torch import nn
 import vaezoo
 
 STATE = {"interrupted": False, "hook": None}
+RESERVED = 400 * 2**20
 
 
 class InterruptProcessingException(BaseException):
@@ -39,6 +40,9 @@ class ModelPatcher:
     def add_patches(self, patches):
         self.patches |= {name: patch for name, patch in patches.items() if name in self.model.state_dict()}
 
+    def get_free_memory(self, device):
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated()
+
     def load(self):
         while self.patches:
             name, (_, (difference,)) = self.patches.popitem()
@@ -49,7 +53,19 @@ class ModelPatcher:
 
 
 class Part(nn.Module):
-    pass
+    comfy_cast_weights, weight_function, bias_function = False, (), ()
+
+
+def cast_bias_weight(layer, dtype, device, bias_dtype, offloadable):
+    """What it lends is valid until it is given back."""
+    weight, bias = layer.weight.to(device, dtype, copy=True), getattr(layer, "bias", None)
+    for function in layer.weight_function:
+        weight = function(weight)
+    return weight, None if bias is None else bias.to(device, bias_dtype, copy=True), None
+
+
+def uncast_bias_weight(layer, weight, bias, stream):
+    weight.fill_(torch.nan)
 
 
 class Model(Part):
@@ -126,18 +142,21 @@ class VAE:
             y = model.decode(z)
         return self.process_output(y).movedim(1, -1)
 
-    def decode_tiled(self, *_, **__):
-        raise AssertionError("tiles have seams")
+    def decode_tiled(self, z, **_):
+        return VAE.decode(self, z) + 0.01  # Tiles change the values.
 
-    encode_tiled = decode_tiled
+    def encode_tiled(self, pixels, **_):
+        return VAE.encode(self, pixels) + 0.01
 
 
 def install(monkeypatch):
     contents = {
         "sd": {"VAE": VAE},
         "model_patcher": {"ModelPatcher": ModelPatcher},
+        "ops": {"cast_bias_weight": cast_bias_weight, "uncast_bias_weight": uncast_bias_weight},
         "utils": {"ProgressBar": ProgressBar, "set_progress_bar_global_hook": lambda hook: STATE.update(hook=hook)},
         "model_management": {
+            "extra_reserved_memory": lambda: RESERVED,
             "InterruptProcessingException": InterruptProcessingException,
             "interrupt_current_processing": lambda: STATE.update(interrupted=True),
             "throw_exception_if_processing_interrupted": throw_exception_if_processing_interrupted,

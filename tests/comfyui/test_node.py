@@ -1,16 +1,19 @@
 """The node's contract. It runs against a stand-in, or against the checkout of ComfyUI that `COMFYUI` names."""
 
 import contextlib
+import copy
 import importlib.machinery
 import importlib.util
 import json
 import os
 import runpy
+import shutil
 import sys
 from unittest import mock
 
 import pytest
-import safetensors
+import safetensors.torch
+import tomllib
 import torch
 
 import vaezoo
@@ -19,6 +22,7 @@ from tests.comfyui import stand_in
 from tests.conftest import ROOT
 from tests.entries import ENTRIES
 from tests.media import vaezoo_command
+from tests.processes import python
 from tests.zoo import FAMILIES, close, noise, published_as, small
 from vaezoo._measure import peak_memory
 
@@ -89,6 +93,15 @@ def picture(frames, channels=3):
     return noise(frames, 64, 96, channels) / 2 + 0.5
 
 
+@contextlib.contextmanager
+def left_to_comfyui(reason):
+    """With None, vaezoo must do every call inside."""
+    with mock.patch("logging.Logger.warning") as warning:
+        yield
+    reasons = [call.args[1] for call in warning.call_args_list if call.args[0].startswith("vaezoo")]
+    assert reasons == [] if reason is None else reasons and all(reason in one for one in reasons), reasons
+
+
 def seeded(call, *arguments, **keywords):
     torch.manual_seed(1)
     return call(*arguments, **keywords)
@@ -110,24 +123,28 @@ def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
     for frames in (1, 2) if stock.latent_dim == 2 else lengths:
         pixels = picture(frames, channels=4 if "layered" in name else 3)
         z = stock.encode(pixels)
-        close(vae.encode(pixels), z, 1e-4)
-        close(seeded(vae.decode, z), expected := seeded(stock.decode, z), 1e-4)
+        expected = seeded(stock.decode, z)
+        with left_to_comfyui(None):
+            close(vae.encode(pixels), z, 1e-4)
+        with left_to_comfyui("decodes a picture" if "minimax" in name and z.shape[2] == 1 else None):
+            close(seeded(vae.decode, z), expected, 1e-4)
     close(vae.encode_tiled(pixels, tile_x=32, tile_y=32, overlap=8), z, 1e-4)
     close(seeded(vae.decode_tiled, z, tile_x=2, tile_y=2, overlap=1), expected, 1e-4)
 
 
-def test_it_shares_the_weights_changes_nothing_and_saves_under_comfyuis_names(loaded):
+def test_it_keeps_comfyuis_model_and_patcher_and_changes_nothing(loaded):
     stock = loaded("wan2.1-vae")
     before, z = dict(vars(stock)), stock.encode(picture(5))
     expected, weights = stock.decode(z), {name: t.data_ptr() for name, t in stock.get_sd().items()}
     vae = vaezoo.comfyui.NODE_CLASS_MAPPINGS["Vaezoo"]().run(stock)[0]
-    vae.first_stage_model.to(torch.float64).to(torch.float32)  # As to a GPU and back.
+    assert isinstance(vae, type(stock))
+    assert (vae.first_stage_model, vae.patcher) == (stock.first_stage_model, stock.patcher)
     vae.decode(z)
     for either in (vae, stock):
         assert {name: t.data_ptr() for name, t in either.get_sd().items()} == weights
     assert all(value is before[name] for name, value in vars(stock).items())
     assert torch.equal(stock.decode(z), expected)
-    assert all(weight.is_meta for weight in vae.first_stage_model._vae.parameters())
+    assert all(weight.is_meta for weight in vae._vaezoo_served._network.parameters())
 
 
 def test_the_ceiling_holds_and_the_need_that_is_reported_is_small(loaded):
@@ -142,8 +159,15 @@ def test_the_ceiling_holds_and_the_need_that_is_reported_is_small(loaded):
     assert vaezoo.comfyui.swap(stock).memory_used_decode(long, torch.float32) < stock.memory_used_decode(
         long, torch.float32
     )
-    with pytest.raises(vaezoo.BudgetError, match="smallest budget"):
-        vaezoo.comfyui.swap(stock, "1kB").decode(z)
+
+
+def test_under_too_low_a_ceiling_comfyui_does_the_call_with_its_own_figure_and_tiles(loaded):
+    stock, z = loaded("sd15-vae"), noise(1, 4, 8, 8)
+    vae, tiles = vaezoo.comfyui.swap(stock, "1kB"), {"tile_x": 4, "tile_y": 4, "overlap": 1}
+    assert vae.memory_used_decode(z.shape, torch.float32) == stock.memory_used_decode(z.shape, torch.float32)
+    with left_to_comfyui("above max_memory_gib"):
+        assert torch.equal(vae.decode(z), stock.decode(z))
+        assert torch.equal(vae.decode_tiled(z, **tiles), stock.decode_tiled(z, **tiles))
 
 
 def test_the_bar_moves_and_cancel_leaves_the_vae_usable(loaded, comfy):
@@ -184,22 +208,96 @@ def test_a_patched_or_unknown_vae_is_passed_through_with_the_reason(reason, load
     assert reason in warning.call_args.args[1]
 
 
-def test_a_patch_that_a_later_node_adds_by_comfyuis_names_is_applied(loaded):
+LATER = {
+    "its patcher has patches": PATCHES["its patcher has patches"],
+    "has a hook": PATCHES["has a hook"],
+    "has another padding_mode": PATCHES["pads in a circle"],
+    "replaced": lambda vae: setattr(
+        vae.first_stage_model, "decoder", torch.compile(vae.first_stage_model.decoder, backend="eager")
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", LATER)
+@pytest.mark.quick_cases("^(?!replaced)")
+def test_after_a_later_nodes_patch_comfyui_does_the_call(reason, loaded):
+    stock, z = loaded("sd15-vae"), noise(1, 4, 4, 4)
+    vars(stock.first_stage_model.decoder.conv_in).setdefault("padding_mode", "zeros")
+    vae = vaezoo.comfyui.swap(stock)
+    vae.decode(z)
+    LATER[reason](vae)
+    with left_to_comfyui(reason):
+        assert torch.equal(vae.decode(z), stock.decode(z))
+
+
+def test_a_later_node_may_copy_the_vae_and_give_it_another_model(loaded):
+    stock, other, z = loaded("sd15-vae"), loaded("sd15-vae"), noise(1, 4, 4, 4)
+    other.first_stage_model.decoder.conv_out.bias.add_(0.1)
+    vae = vaezoo.comfyui.swap(stock)
+    later = copy.copy(vae)
+    later.first_stage_model, later.patcher = other.first_stage_model, other.patcher
+    with left_to_comfyui(None):
+        close(vae.decode(z), stock.decode(z), 1e-4)
+        assert 0.04 < (later.decode(z) - stock.decode(z)).max() < 0.06
+
+
+def test_weights_that_comfyui_casts_in_each_call_are_fetched_through_it(loaded):
+    stock, z = loaded("sd15-vae"), noise(1, 4, 4, 4)
+    vae, layer = vaezoo.comfyui.swap(stock), stock.first_stage_model.decoder.conv_out
+    expected = vae.decode(z)
+    layer.weight.data = layer.weight.double() / 2
+    layer.comfy_cast_weights, layer.weight_function = True, [lambda weight: weight * 2]
+    with left_to_comfyui(None):
+        close(vae.decode(z), expected, 1e-5)
+
+
+def test_a_quantised_model_and_a_call_with_gradients_are_left_to_comfyui(loaded):
     stock = loaded("sd15-vae")
-    vae, z = vaezoo.comfyui.swap(stock), noise(1, 4, 4, 4)
-    before = stock.decode(z)
-    shift_of_the_last_bias(vae)
-    unclamped = (before > 0) & (before < 0.9)
-    close(vae.decode(z)[unclamped], before[unclamped] + 0.0625, 1e-4)
-    assert torch.equal(stock.decode(z), before)
+    vae = vaezoo.comfyui.swap(stock)
+    with torch.inference_mode(False), left_to_comfyui("gradients"), mock.patch.object(type(stock), "decode") as decode:
+        assert vae.decode(noise(1, 4, 4, 4).requires_grad_()) is decode.return_value
+    weight = stock.first_stage_model.decoder.conv_out.weight
+    stock.first_stage_model.decoder.conv_out.weight = torch.nn.Parameter(weight.to(torch.int8), requires_grad=False)
+    with left_to_comfyui("decoder.conv_out.weight is quantised"):
+        assert vaezoo.comfyui.swap(stock) is stock
+
+
+def test_wan_with_a_head_for_upscaling_encodes(comfy, tmp_path):
+    vae = vaezoo.create("wan2.1-vae", out_channels=12) if REAL else small("wan", out_channels=12)
+    vaezoo.save(vae, path := tmp_path / "vae.safetensors", "wan")
+    with safetensors.safe_open(path, "pt") as file, torch.inference_mode():
+        stock = comfy.sd.VAE(sd=safetensors.torch.load_file(path), metadata=file.metadata())
+        z = stock.encode(picture(5))
+        with left_to_comfyui(None):
+            close(vaezoo.comfyui.swap(stock).encode(picture(5)), z, 1e-4)
+            close(vaezoo.comfyui.swap(stock).decode(z), stock.decode(z), 1e-4)
+
+
+LOAD_AS_COMFYUI_DOES = """
+import importlib.util, sys
+name, folder = sys.argv[1:]
+spec = importlib.util.spec_from_file_location(name, folder + "/__init__.py")
+sys.modules[name] = pack = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(pack)
+print(*pack.NODE_CLASS_MAPPINGS, sys.modules["vaezoo"].__file__, folder in sys.path)
+"""
 
 
 @pytest.mark.slow
-def test_the_latent_upsampler_of_ltx_finds_its_statistics(loaded):
-    stock, z = loaded("ltx-2-vae"), noise(1, 128 if REAL else 8, 2, 2, 2)
-    ours, theirs = (vae.first_stage_model.per_channel_statistics for vae in (vaezoo.comfyui.swap(stock), stock))
-    close(ours.un_normalize(z), theirs.un_normalize(z))
-    close(ours.normalize(z), theirs.normalize(z))
+@pytest.mark.parametrize("module_name", ["vaezoo", "custom_nodes/vaezoo"])
+def test_a_clone_in_custom_nodes_is_a_node_pack_with_its_own_package(module_name, tmp_path):
+    clone = tmp_path / "custom_nodes" / "vaezoo"
+    shutil.copytree(ROOT / "vaezoo", clone / "vaezoo")
+    shutil.copy(ROOT / "__init__.py", clone)
+    printed = python("-c", LOAD_AS_COMFYUI_DOES, module_name, clone, cwd=tmp_path, PYTHONPATH="").stdout
+    assert printed.split() == ["Vaezoo", str(clone / "vaezoo" / "__init__.py"), "False"]
+
+
+def test_the_registry_finds_the_version_and_the_manager_nothing_to_install():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    assert project["project"]["version"] == vaezoo.__version__
+    assert project["tool"]["comfy"].keys() >= {"PublisherId", "DisplayName"}
+    assert not (ROOT / "requirements.txt").exists()  # pip might replace the portable build's torch.
 
 
 def test_the_command_installs_the_node_that_the_example_workflow_uses(tmp_path, capsys):

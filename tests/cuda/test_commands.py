@@ -1,6 +1,7 @@
 """The commands and the ComfyUI node take the card by default, and give the CPU's results there."""
 
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -85,7 +86,9 @@ def test_finetune(workplace, quick_backend, options):
 
 
 @pytest.mark.each_allocator
-def test_the_node(monkeypatch, quick_backend, tmp_path):
+def test_the_node(monkeypatch, quick_backend, leave_free, tmp_path):
+    warnings = []
+    monkeypatch.setattr(logging.getLogger("vaezoo"), "warning", lambda _, reason: warnings.append(reason))
     comfy, vae, path = stand_in.install(monkeypatch), small("wan"), tmp_path / "vae.safetensors"
     with published_as("wan2.1-vae", vae):
         vaezoo.save(vae, path, "comfyui")
@@ -100,3 +103,7 @@ def test_the_node(monkeypatch, quick_backend, tmp_path):
         assert found.is_cuda
         close(found.cpu(), z, 1e-4)
         close(node.decode(found), expected, 1e-4)
+        assert not warnings
+        leave_free(stand_in.RESERVED)  # ComfyUI keeps that much for other programs.
+        close(node.decode(z), expected, 1e-4)
+        assert ["it needs at least" in reason for reason in warnings] == [True]

@@ -13,6 +13,7 @@ import diffusers
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import vaezoo
 from tests.hosts import laws, small_hosts
@@ -309,9 +310,7 @@ CHANGES = {
     "another padding_mode": lambda decoder: setattr(decoder.conv_in, "padding_mode", "circular"),
     "another tanh_out": lambda decoder: setattr(decoder, "tanh_out", True),
     "conv_out replaced": lambda decoder: setattr(decoder, "conv_out", nn.Sequential(decoder.conv_out, nn.ReLU())),
-    "has become a Parametrized": lambda d: nn.utils.parametrize.register_parametrization(
-        d.conv_in, "weight", nn.Tanh()
-    ),
+    "has become a Parametrized": lambda d: parametrize.register_parametrization(d.conv_in, "weight", nn.Tanh()),
     "class Block was patched": patch_class,
     "another p": add_active_dropout,
 }
