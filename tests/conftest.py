@@ -5,11 +5,13 @@ import os
 import platform
 import re
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 settings.register_profile(
     "vaezoo", derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +21,7 @@ settings.load_profile("vaezoo")
 ROOT = Path(__file__).parent.parent
 REFERENCE = Path(os.environ.get("VAEZOO_REFERENCE", ROOT.parent / "shared" / "reference"))
 M_PERTURB = -6
+HAS_OLD_TRITON = bool(importlib.util.find_spec("triton")) and Version(version("triton")) < Version("3.6")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before Triton is imported, so that its kernels run on CPU tensors.
@@ -58,7 +61,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """Triton has no builds for Windows and macOS, so a test that names its backend is skipped there."""
+    """A test that asks for the Triton backend is skipped on Windows and macOS, and with the Triton of an old torch."""
     from vaezoo._errors import MissingExtraError
 
     try:
@@ -67,6 +70,10 @@ def pytest_runtest_call():
         if sys.platform == "linux" or "triton" not in str(error):
             raise
         pytest.skip("Triton is not installed.")
+    except RuntimeWarning as warning:
+        if not (HAS_OLD_TRITON and "the installed Triton does not load" in str(warning)):
+            raise
+        pytest.skip("This Triton is too old for the kernels.")
 
 
 @pytest.fixture(scope="session")

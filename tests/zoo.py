@@ -8,6 +8,7 @@ import torch
 
 import vaezoo
 from tests.entries import ENTRIES
+from vaezoo._kernels.torch_private import COMPILER_FOLLOWS_US
 from vaezoo._measure import peak_memory
 from vaezoo._registry import RECORDS
 
@@ -90,11 +91,16 @@ def close(actual, expected, tolerance=1e-5):
 
 def oracle(vae):
     """diffusers' model with the same config and weights."""
+    import diffusers
+
     from vaezoo.diffusers._deriving import current_name, their_class
 
     config = vae.arch.to_config()
     config = {key: list(value) if isinstance(value, tuple) else value for key, value in config.items()}
-    model = their_class(current_name(config["_class_name"])).from_config(config)
+    kind = their_class(current_name(config["_class_name"]))
+    if kind is None and diffusers.__version__.startswith("0.3"):
+        pytest.skip(f"This diffusers has no {config['_class_name']}.")
+    model = kind.from_config(config)
     model.load_state_dict(vae.state_dict())
     model.use_slicing = not ENTRIES[vae.arch.family].diffusers_takes_batches
     return model.eval()
@@ -161,6 +167,7 @@ def same_gradients(actual, expected, tolerance=1e-4):
         torch.testing.assert_close(actual[name], grad, rtol=0, atol=allowed, msg=lambda why, n=name: f"{n}: {why}")
 
 
+needs_the_compiler = pytest.mark.skipif(not COMPILER_FOLLOWS_US, reason="This torch compiles nothing of vaezoo.")
 both_ways = pytest.mark.parametrize("direction", ["encode", "decode"])
 
 

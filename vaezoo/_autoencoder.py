@@ -1,6 +1,7 @@
 """The calls that every autoencoder has."""
 
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
@@ -12,6 +13,7 @@ from ._chunking import Direction
 from ._errors import BudgetError, ShapeError, UsageError
 from ._kernels.compiling import CompiledSteps
 from ._kernels.tensors import is_traced
+from ._kernels.torch_private import COMPILER_FOLLOWS_US, hidden_from_old_compilers
 from ._latents import Posterior, Statistics, posterior_of, unpacked
 from ._ops import Block, packing
 from ._run import chunk_stream, explain, passes, steps, temporal_tiles
@@ -94,6 +96,7 @@ class Autoencoder(Network):
         """The device of the first weight."""
         return next(self.parameters()).device
 
+    @hidden_from_old_compilers
     def encode(
         self,
         x: Tensor,
@@ -117,6 +120,7 @@ class Autoencoder(Network):
         moments = self._pass("encode", x, shape, options, extras=Extras())
         return posterior_of(moments, self.arch.variational)
 
+    @hidden_from_old_compilers
     def decode(
         self,
         z: Tensor,
@@ -143,6 +147,7 @@ class Autoencoder(Network):
         extras = Extras(clamp, timestep, generator)
         return self._pass("decode", z, self._latents(z), options, extras=extras, size=size)
 
+    @hidden_from_old_compilers
     def forward(
         self,
         x: Tensor | None = None,
@@ -178,6 +183,7 @@ class Autoencoder(Network):
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
         return self.decode(z, size=x.shape[2:], **decoding), posterior
 
+    @hidden_from_old_compilers
     def encode_step(
         self,
         x: Tensor,
@@ -204,6 +210,7 @@ class Autoencoder(Network):
         moments, cache = steps.step(steps.Steps(self, "encode", options), x, cache, last)
         return posterior_of(moments, self.arch.variational), cache
 
+    @hidden_from_old_compilers
     def decode_step(
         self,
         z: Tensor,
@@ -383,12 +390,16 @@ class Autoencoder(Network):
 
     def compile(self: Self, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """Compile what every encoding and decoding call runs, with the arguments of `torch.compile`."""
+        if not COMPILER_FOLLOWS_US:
+            warnings.warn("vaezoo compiles nothing before torch 2.11. The model runs as it is.", stacklevel=2)
+            return self
         self._compiled_steps = CompiledSteps(STEPS, args, kwargs)
         return self
 
     def _options(self, max_memory: Budget, *others: Any) -> Options:
         return checked_options(self._max_memory if max_memory is None else max_memory, *others)
 
+    @hidden_from_old_compilers
     def _pass(
         self,
         direction: Direction,

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import replace
 
 import pytest
+import safetensors
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -142,6 +143,10 @@ def test_a_plain_pickle_of_a_state_dict_loads(tmp_path):
 def test_every_float8_is_saved_and_read(dtype, tmp_path):
     vae = small("kl")
     vaezoo.save(vae, tmp_path / "a.safetensors", dtype=dtype)
+    if "fnuz" in str(dtype) and safetensors.__version__.startswith("0.4"):
+        with pytest.raises(vaezoo.CheckpointError, match=r"FNUZ, which safetensors 0\.4\.5 cannot read"):
+            vaezoo.load(tmp_path / "a.safetensors")
+        return
     assert (vaezoo.inspect(tmp_path / "a.safetensors").dtype, vae.dtype) == (dtype, torch.float32)
     same_weights(vaezoo.load(tmp_path / "a.safetensors"), vae.to(dtype).float())
 

@@ -86,9 +86,16 @@ def test_the_gradients_are_the_hosts(name, how):
 def test_the_hosts_switch_for_checkpointing_saves_memory():
     _, swapped = WAN.pair()
     z = noise(1, 4, 3, 6, 6)
-    plain = peak_memory(lambda: swapped.decode(z))[0]
+
+    def saved_bytes():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            swapped.decode(z)
+        return sum(sizes)
+
+    plain = saved_bytes()
     swapped.model.decoder.gradient_checkpointing = True
-    assert peak_memory(lambda: swapped.decode(z))[0] < plain / 2
+    assert saved_bytes() < plain / 2
 
 
 @both_kinds

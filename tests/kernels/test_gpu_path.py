@@ -10,7 +10,7 @@ from benchmarks import host, rows, traffic
 from tests.entries import ENTRIES
 from tests.processes import python
 from tests.spies import Graphs, Operations
-from tests.zoo import every_model, latents, least, pixels, small
+from tests.zoo import every_model, latents, least, needs_the_compiler, pixels, small
 
 pytest.importorskip("triton")
 
@@ -67,6 +67,7 @@ def test_a_gpu_takes_bands_only_when_memory_demands_them(no_grad):
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])
 @pytest.mark.quick_cases("kl")
+@needs_the_compiler
 def test_a_compiled_model_keeps_channels_last_and_the_saved_arithmetic(kind, no_grad):
     torch.compiler.reset()
     vae, graphs = least(kind), Graphs()

@@ -2,10 +2,12 @@
 
 import re
 
+import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.conftest import ROOT
+from tests.zoo import latents, least
 from vaezoo._kernels import torch_private
 from vaezoo._kernels.cpu import processor
 
@@ -72,3 +74,16 @@ def test_each_call_still_tells_what_it_should():
         )
     in_float64 = torch.empty(1, 8, 64, 64).double(), torch.empty(8, 8, 3, 3).double()
     assert not torch_private.convolution_takes_onednn(*in_float64, ([1, 1], [1, 1], [1, 1], False, [0, 0], 1))
+
+
+@pytest.mark.skipif(torch_private.COMPILER_FOLLOWS_US, reason="This torch compiles vaezoo.")
+@pytest.mark.parametrize("kind", ["kl", "wan"])
+def test_an_old_compiler_leaves_our_calls_as_they_are(kind):
+    vae, graphs = least(kind), []
+    z = latents(vae, 2).requires_grad_()
+    with pytest.warns(UserWarning, match="compiles nothing before torch 2.11"):
+        vae.compile(fullgraph=True)
+    compiled = torch.compile(lambda z: vae.decode(z * 2).sum(), backend=lambda graph, _: graphs.append(graph) or graph)
+    found, expected = (torch.autograd.grad(loss, z)[0] for loss in (compiled(z), vae.decode(z * 2).sum()))
+    assert torch.equal(found, expected)
+    assert len(graphs) == 2

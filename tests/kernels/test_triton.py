@@ -27,7 +27,7 @@ from vaezoo._kernels.torch import TORCH
 from vaezoo._kernels.torch.cells import Cell
 from vaezoo._kernels.torch.norms import pooled
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 from vaezoo._kernels.triton import TRITON, finish, launching, self_check
 
 pytestmark = pytest.mark.filterwarnings("error:vaezoo uses the slower")  # A fallback would hide a wrong kernel.

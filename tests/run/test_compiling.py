@@ -18,6 +18,7 @@ from tests.zoo import (
     latents,
     least,
     loss_of,
+    needs_the_compiler,
     on,
     pixels,
     same_gradients,
@@ -26,6 +27,8 @@ from tests.zoo import (
     smallest,
 )
 from vaezoo._kernels.cpu.processor import IS_X86
+
+pytestmark = needs_the_compiler
 
 
 @pytest.fixture(autouse=True)

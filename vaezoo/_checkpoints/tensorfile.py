@@ -6,13 +6,17 @@ recent version, and orders the metadata at random, which would give the same mod
 
 import ctypes
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import safetensors
 import torch
 from safetensors import safe_open
 from torch import Tensor
+
+from .._errors import CheckpointError
 
 DTYPES = {
     "F64": torch.float64,
@@ -35,6 +39,9 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_RECENT_DTYPES = re.compile(rb'"dtype": ?"(F8_E.M.FNUZ|F8_E8M0|C64)"')
+_VERSIONS_WITHOUT_THEM = ("0.4.", "0.5.", "0.6.", "0.7.")
+_LONGEST_HEADER = 100_000_000
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
@@ -47,6 +54,20 @@ class Pieces(NamedTuple):
 
 def header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors on the meta device, and the metadata."""
+    try:
+        return _header(path)
+    except safetensors.SafetensorError:
+        with open(path, "rb") as file:
+            text = file.read(min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER))
+        if (recent := _RECENT_DTYPES.search(text)) and safetensors.__version__.startswith(_VERSIONS_WITHOUT_THEM):
+            raise CheckpointError(
+                f"has tensors as {recent[1].decode()}, which safetensors {safetensors.__version__} cannot read. "
+                "Upgrade it to 0.8"
+            ) from None
+        raise
+
+
+def _header(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     with safe_open(path, "pt") as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         shapes = {name: (part.get_shape(), DTYPES.get(part.get_dtype(), torch.uint8)) for name, part in slices.items()}

@@ -5,11 +5,12 @@ that no other file reaches into torch.
 """
 
 import contextlib
+import functools
 import gc
 import inspect
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.utils.checkpoint
@@ -23,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["TorchDispatchMode", "pytree"]
 
 T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormWithStatistics = nn.modules.batchnorm._NormBase
 """The base of batch norms and instance norms."""
@@ -142,6 +144,23 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 def is_exporting() -> bool:
     """In torch 2.11, Dynamo takes `is_exporting()` to be true whenever it compiles. The flag behind it is right."""
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+COMPILER_FOLLOWS_US = torch.__version__ >= "2.11"
+"""The Dynamo of torch 2.7 cannot trace properties of named tuples, or unions of types. Later ones are untried."""
+
+
+def hidden_from_old_compilers(function: Function) -> Function:
+    """Where the compiler cannot follow `function`, it ends its graph there, and `function` runs as it is."""
+    if COMPILER_FOLLOWS_US:
+        return function
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+        return run(*args, **kwargs)
+
+    return cast(Function, wrapper)
 
 
 def break_graph(message: str) -> None:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from .._cache import Cache
 from .._kernels import select
 from .._kernels.tensors import is_traced
-from .._kernels.torch_private import is_transformed
+from .._kernels.torch_private import hidden_from_old_compilers, is_transformed
 from . import scope
 from .calling import invoke
 from .maps import FeatureMap, computed, entering, graph_of, like
@@ -81,7 +81,7 @@ def entry_point(forward: Method) -> Method:
         y, cache = result
         return computed(y), cache and {key: entry.contiguous() for key, entry in cache.items()}
 
-    return cast(Method, wrapper)
+    return cast(Method, hidden_from_old_compilers(wrapper))
 
 
 def checkpointed(forward: Method) -> Method:
