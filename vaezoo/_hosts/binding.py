@@ -17,7 +17,7 @@ class Binding:
     """`network` has no weights of its own: it either shares a host's for good, or borrows them for one call.
 
     Args:
-        tensors: By the host's names. Only their shapes are read.
+        tensors: By the host's names. Of their values, only latent statistics are read.
 
     Raises:
         CheckpointError: They are of no autoencoder that we have. The message is a predicate.
@@ -25,9 +25,11 @@ class Binding:
 
     def __init__(self, tensors: Mapping[str, Tensor], claims: Claims) -> None:
         shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
+        readable = [] if claims.is_half else [name for name, tensor in tensors.items() if not tensor.is_meta]
+        readers = dict.fromkeys(readable, lambda names: {name: tensors[name] for name in names})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about latent statistics, which a host keeps elsewhere.
-            checkpoint = Checkpoint(files.Container(shapes, readers={}), claims)
+            checkpoint = Checkpoint(files.Container(shapes, readers), claims)
         self.network = checkpoint.model.eval().requires_grad_(False)
         self._layout = checkpoint.renaming
         their_name_by_id = {id(shapes[name]): name for name in checkpoint.names}
