@@ -76,6 +76,14 @@ def test_each_call_still_tells_what_it_should():
     assert not torch_private.convolution_takes_onednn(*in_float64, ([1, 1], [1, 1], [1, 1], False, [0, 0], 1))
 
 
+def test_an_error_in_a_checkpoint_leaves_no_hook_behind():
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(ZeroDivisionError) as error:
+        torch_private.checkpoint(lambda x: 1 / 0, x)
+    assert torch.equal(torch.autograd.grad(x.square().sum(), x)[0], 2 * x)
+    assert error.traceback  # It has kept the checkpoint's frames alive.
+
+
 @pytest.mark.skipif(torch_private.COMPILER_FOLLOWS_US, reason="This torch compiles vaezoo.")
 @pytest.mark.parametrize("kind", ["kl", "wan"])
 def test_an_old_compiler_leaves_our_calls_as_they_are(kind):

@@ -38,6 +38,7 @@ from tests.zoo import (
     gradients,
     latents,
     loss_of,
+    needs_the_compiler,
     noise,
     oracle,
     pixels,
@@ -325,6 +326,7 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
         *(pytest.param(kind, "forward", marks=pytest.mark.slow) for kind in present(*FAMILIES)),
     ],
 )
+@needs_the_compiler
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""
     torch.compiler.reset()

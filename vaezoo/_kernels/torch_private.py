@@ -9,6 +9,7 @@ import functools
 import gc
 import inspect
 import platform
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -109,6 +110,20 @@ def _checkpoint_on_the_stack() -> EnclosingCheckpoint | None:
                 return EnclosingCheckpoint(variables["gen"].gi_frame.f_locals["new_frame"], None)
         caller = caller.f_back
     return None
+
+
+def checkpoint(function: Callable[..., T], *args: Any) -> T:
+    """torch's non-reentrant checkpoint.
+
+    After an error, torch 2.7 leaves its hooks in place until the garbage collector comes, and then removes another's.
+    """
+    try:
+        return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+    except BaseException as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals is vars(torch.utils.checkpoint) and "gen" in frame.f_locals:
+                frame.f_locals["gen"].close()
+        raise
 
 
 def next_node_number() -> int:

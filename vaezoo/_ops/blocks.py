@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .._cache import Cache
-from .._kernels import select
+from .._kernels import select, torch_private
 from .._kernels.tensors import is_traced
 from .._kernels.torch_private import hidden_from_old_compilers, is_transformed
 from . import scope
@@ -121,7 +121,7 @@ def recompute(fn: Callable[..., Any], *inputs: Any, offload: bool = False, **key
         if witness is not None and witness.paths:  # The witness checks a module's result, so the rerun must reach it.
             stack.enter_context(set_checkpoint_early_stop(False))
         repeatable = _with_current_settings(flat, inputs[0].device, inputs[0].dtype)
-        return checkpoint(repeatable, *inputs, *(cache or {}).values(), use_reentrant=False)
+        return torch_private.checkpoint(repeatable, *inputs, *(cache or {}).values())
 
 
 def _with_current_settings(fn: Callable[..., Any], device: torch.device, dtype: torch.dtype) -> Callable[..., Any]:
