@@ -165,6 +165,8 @@ def test_float8_and_mixed_names_load(kl, tmp_path):
 def test_half_a_model_does_its_half(kind, tmp_path, no_grad):
     vae = small(kind, **({"decoder_block_out_channels": (4, 8, 8)} if kind == "flux2" else {}))
     hidden = {key: value for key, value in vae.arch.to_config().items() if key in HIDDEN}
+    if vae.arch.family == "ltx":  # LTX-Video's config has no key for it.
+        hidden["decoder_spatial_padding_mode"] = vae.arch.border("decode")
     state, z, x = vae.state_dict(), latents(vae), pixels(vae)
     bare = {k.removeprefix("decoder."): v for k, v in state.items() if k.startswith(("decoder.", "post_quant_conv."))}
     vaezoo.save(vaezoo.load(bare, config=hidden), tmp_path / "decoder.safetensors", LAYOUTS[vae.arch.family][-1])

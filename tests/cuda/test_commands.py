@@ -86,7 +86,7 @@ def test_finetune(workplace, quick_backend, options):
 
 
 @pytest.mark.each_allocator
-def test_the_node(monkeypatch, quick_backend, leave_free, tmp_path):
+def test_the_node(monkeypatch, quick_backend, tmp_path):
     warnings = []
     monkeypatch.setattr(logging.getLogger("vaezoo"), "warning", lambda _, reason: warnings.append(reason))
     comfy, vae, path = stand_in.install(monkeypatch), small("wan"), tmp_path / "vae.safetensors"
@@ -104,6 +104,6 @@ def test_the_node(monkeypatch, quick_backend, leave_free, tmp_path):
         close(found.cpu(), z, 1e-4)
         close(node.decode(found), expected, 1e-4)
         assert not warnings
-        leave_free(stand_in.RESERVED)  # ComfyUI keeps that much for other programs.
+        monkeypatch.setattr(stand_in, "RESERVED", torch.cuda.mem_get_info()[1])  # As by --reserve-vram.
         close(node.decode(z), expected, 1e-4)
         assert ["it needs at least" in reason for reason in warnings] == [True]

@@ -45,8 +45,7 @@ def test_an_encoding_equals_the_whole_clip_however_it_is_cut_and_the_end_is_padd
     with torch.set_grad_enabled(recording):
         streamed = stream(vae.encode_step, x, sizes)[0]
         expected = vae.encode(x, pad=True).mean
-    # TAEHV's groups start at the first frame, so its last group may need no padding.
-    close(streamed, expected[:, :, : -(-sum(sizes) // 4)] if kind == "taehv" else expected)
+    close(streamed, expected)
 
 
 @pytest.mark.parametrize(("name", "delay"), [("ltx-video-0.9.5-vae", 173), ("ltx-2-vae", 173)])

@@ -26,7 +26,7 @@ class Binding:
     def __init__(self, tensors: Mapping[str, Tensor], claims: Claims) -> None:
         shapes = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()}
         readable = [] if claims.is_half else [name for name, tensor in tensors.items() if not tensor.is_meta]
-        readers = dict.fromkeys(readable, lambda names: {name: tensors[name] for name in names})
+        readers: dict[str, files.Reader] = dict.fromkeys(readable, lambda names: {n: tensors[n] for n in names})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about latent statistics, which a host keeps elsewhere.
             checkpoint = Checkpoint(files.Container(shapes, readers), claims)

@@ -7,9 +7,11 @@ import torch
 from einops import rearrange, repeat
 from torch import Tensor
 
-from ..tensors import at_least_fp32, channels_second, is_channels_last, join, split_axis, written
+from ..tensors import at_least_fp32, channels_second, is_channels_last, is_traced, join, split_axis, written
 from .elementwise import summed
 from .padding import History, with_history
+
+_MOST_JOINED = 64
 
 
 class Cell(NamedTuple):
@@ -84,12 +86,29 @@ def unfold(
     dropped, and `residual` is added to the rest.
     """
     u = summed(x, bias)
-    if channels == x.shape[1] and cell.order[0] == "c" and not tiled:
+    only_repeats = channels == x.shape[1] and cell.order[0] == "c" and not tiled
+    if only_repeats and skip and cell.space == 1 and _may_join_frames(u, cell.time, skip):
+        y, skip = _repeated_frames(u, cell.time, skip), 0
+    elif only_repeats:
         y = _moved(u, cell, folding=False, broadcast=True)
     else:
         y = _moved(_repeat_to(u, channels * cell.size, tiled), cell, folding=False)
     y = y[:, :, skip:].clone() if skip else y.clone() if y is x else y
     return written((y if residual is None else y + residual).to(x.dtype), out)
+
+
+def _may_join_frames(x: Tensor, times: int, skip: int) -> bool:
+    """A GPU joins that many tensors in one launch. Under autograd, each would get a gradient of the whole size."""
+    return not is_traced() and not torch.is_grad_enabled() and 0 < x.shape[2] * times - skip <= _MOST_JOINED
+
+
+def _repeated_frames(x: Tensor, times: int, skip: int) -> Tensor:
+    """One copy, which keeps the layout. Repeating all frames and then dropping the first would take two."""
+    last = is_channels_last(x)
+    axis = 1 if last else 2
+    frames = (x.movedim(1, -1) if last else x).split(1, axis)
+    y = torch.cat([frames[index // times] for index in range(skip, len(frames) * times)], axis).contiguous()
+    return channels_second(y) if last else y
 
 
 def unfold_workspace(dtype: torch.dtype, *, skipped_share: float, repeats: bool, **_: Any) -> float:
