@@ -76,7 +76,7 @@ def test_the_values_are_the_hosts(name):
 @pytest.mark.parametrize(
     "how", [{}, {"checkpointing": True}, {"max_memory": "2MiB"}], ids=["plain", "switch", "budget"]
 )
-@pytest.mark.parametrize("name", ["wan", "kl", "inner-quant", "diffusers-residual", "diffusers-hunyuan15"])
+@pytest.mark.parametrize("name", ["wan", "kl", "one-frame", "inner-quant", "diffusers-residual", "diffusers-hunyuan15"])
 @pytest.mark.quick_cases("^(wan-switch|kl-budget)")
 def test_the_gradients_are_the_hosts(name, how):
     budget = {"max_memory": "16MiB"} if "max_memory" in how and name.startswith("diffusers") else {}

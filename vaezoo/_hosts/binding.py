@@ -59,7 +59,7 @@ class Binding:
                 raise CheckpointError(f"has weights of other shapes in {their_path} than we have")
             if isinstance(ours, nn.GroupNorm) and getattr(theirs, "eps", ours.eps) != ours.eps:
                 raise CheckpointError(f"has the epsilon {theirs.eps} in {their_path}, where we have {ours.eps}")
-            vars(ours)["_parameters"] = theirs._parameters
+            vars(ours).update(_parameters=theirs._parameters, is_a_hosts=True)
 
     def _layer_like(self, path: str, theirs: nn.Module) -> nn.Module:
         """Our layer at `path`. A linear one becomes a 1×1 convolution if the host's is one."""

@@ -137,7 +137,9 @@ class Carry:
         if zeros:
             # Made from `x`, so that it needs gradients when later entries do, and one compiled graph serves both.
             self._keep(layer, x, zeros, lambda band: (band * 0).expand(-1, -1, zeros, -1, -1))
-        return x + unused(layer, x) if isinstance(x, Tensor) and torch.is_grad_enabled() else x
+        if not (isinstance(x, Tensor) and torch.is_grad_enabled()) or getattr(layer, "is_a_hosts", False):
+            return x  # In a host, an idle weight gets no gradient. With one of zero, an optimiser would decay it.
+        return x + unused(layer, x)
 
     def _keep(self, layer: Owner, x: FeatureMap, frames: int, select: Callable[[Tensor], Tensor]) -> None:
         """The entry is a copy of `select(x)`, because a view would keep all of `x` alive."""

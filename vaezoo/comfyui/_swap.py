@@ -44,7 +44,9 @@ def swap(comfy_vae: Any, max_memory: int | str | None = None) -> Any:
     comfyui_class: type = type(plain)
     vae.__class__ = _subclass_of(comfyui_class)
     vae._vaezoo_served = served
-    vae._comfyui_figures = {name: vars(vae).pop(name) for name in _FIGURES}
+    vae._comfyui_figures = {name: getattr(plain, name) for name in _FIGURES}
+    for name in _FIGURES:
+        vars(vae).pop(name, None)
     return vae
 
 
