@@ -1,6 +1,7 @@
 """Wan's list of slots, in a swapped host and in the diffusers swap-in."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -14,24 +15,30 @@ from tests.zoo import close, gradients, latents, least, loss_of, noise, oracle, 
 from vaezoo._measure import peak_memory
 
 
+@functools.cache
+def swapped_once():
+    return [obj.model for obj in Host(Wan, ()).pair()]
+
+
 @pytest.fixture(params=["host", "swap-in"])
 def models(request):
     """A stock model, and one that computes through vaezoo on a copy of its weights."""
     if request.param == "host":
-        return [obj.model for obj in Host(Wan, ()).pair()]
+        return copy.deepcopy(swapped_once())
     stock = oracle(small("wan", z_dim=4, latents_mean=[0.0] * 4, latents_std=[1.0] * 4))
     return stock, vaezoo.diffusers.swap(copy.deepcopy(stock))
 
 
 @pytest.fixture
 def hosts():
-    return [obj.model for obj in Host(Wan, ()).pair()]
+    return copy.deepcopy(swapped_once())
 
 
 def frames(count=4, seed=1, side=2):
     return noise(1, 4, count, side, side + 1, seed=seed).split(1, 2)
 
 
+@pytest.mark.quick_cases("host")
 def test_a_shallow_copy_of_the_list_forks_the_stream(models, no_grad):
     stock, ours = models
     slots, start = new_slots(), frames(3)
@@ -73,6 +80,7 @@ def test_a_reentrant_checkpoint_works_around_a_stream_and_is_refused_around_a_st
         loss_of(torch.cat(steps, 2)).backward()
 
 
+@pytest.mark.quick_cases("swap-in")
 def test_the_encoder_refuses_a_part_of_a_latent_frame_and_the_stream_goes_on(models, no_grad):
     stock, ours = models
     x, slots = noise(1, 3, 13, 16, 16), new_slots()

@@ -68,7 +68,7 @@ both_kinds = pytest.mark.parametrize("host", [WAN, PLAIN], ids=["wan", "kl"])
 
 
 @pytest.mark.parametrize("name", HOSTS)
-@pytest.mark.quick_cases("^(?!diffusers)")
+@pytest.mark.quick_cases("^(wan|kl|returning-lists)$")
 def test_the_values_are_the_hosts(name):
     laws.has_the_hosts_values(HOSTS[name])
 
@@ -99,6 +99,7 @@ def test_the_hosts_switch_for_checkpointing_saves_memory():
 
 
 @both_kinds
+@pytest.mark.quick_cases("kl")
 def test_an_optimiser_from_before_the_swap_trains_what_we_compute_with(host):
     stock = host.make()
     swapped = copy.deepcopy(stock)
@@ -167,6 +168,7 @@ def test_the_budget_holds_and_a_second_swap_changes_it(no_grad):
 
 
 @both_kinds
+@pytest.mark.quick_cases("kl")
 def test_under_autocast_the_dtype_is_the_hosts(host, no_grad):
     stock, swapped = host.pair()
     with torch.autocast("cpu", torch.bfloat16), through_vaezoo():
@@ -266,6 +268,7 @@ FORKS = {
 
 
 @pytest.mark.parametrize("name", FORKS)
+@pytest.mark.quick_cases("gelu|wrapped")
 def test_a_fork_is_refused_and_left_as_it_was(name):
     make, words = FORKS[name]
     owner = owner_in(host := make())
@@ -324,6 +327,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("words", CHANGES)
+@pytest.mark.quick_cases("has a hook|padding_mode")
 def test_a_later_change_hands_the_work_back_and_says_so_once(words, monkeypatch, no_grad):
     monkeypatch.setattr(small_hosts.Block, "forward", small_hosts.Block.forward)
     host = WAN if words == "another p" else PLAIN

@@ -1,5 +1,6 @@
 """Notes what other people's code puts into a module's result, so that two calls can be compared exactly."""
 
+import functools
 import os
 import sys
 import weakref
@@ -25,10 +26,19 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def traced_call(module: nn.Module, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, Ingredients]:
     """The module's result, and its ingredients. Those of a hook that only watches are empty."""
-    tracer = _Tracer(tensors_in((inputs, keywords)))
+    tracer = _uncompiled_tracer()(tensors_in((inputs, keywords)))
     with tracer:
         result = module(*inputs, **keywords)
     return result, tracer.given_to_our_code | tracer.ingredients_of(tensors_in(result))
+
+
+@functools.cache
+def _uncompiled_tracer() -> "type[_Tracer]":
+    """A hook may call compiled code, and the compiler must not trace our method into it.
+
+    The class is made on first use, since saying so imports the compiler.
+    """
+    return type("_Tracer", (_Tracer,), {"__torch_function__": torch.compiler.disable(_Tracer.__torch_function__)})
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -68,7 +78,6 @@ class _Tracer(TorchFunctionMode):
     def ingredients_of(self, tensors: Iterable[Tensor]) -> Ingredients:
         return _NONE.union(*(self._noted(tensor) or _NONE for tensor in tensors))
 
-    @torch.compiler.disable  # A hook may call compiled code, and the compiler must not trace this method into it.
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

@@ -50,6 +50,6 @@ def of_model(model: nn.Module) -> str | None:
 def quantisation(model: nn.Module) -> str | None:
     """ComfyUI has kernels for such weights, and we would have to widen them all in every call."""
     for name, weight in model.named_parameters():
-        if type(weight) not in (nn.Parameter, Tensor) or not weight.is_floating_point():
+        if type(weight) not in (nn.Parameter, Tensor) or (weight.ndim > 1 and not weight.is_floating_point()):
             return f"{name} is quantised"
     return None
