@@ -72,7 +72,7 @@ def test_the_listing_says_where_the_licence_does_not_apply(capsys):
 
 def test_an_int8_layer_is_read_as_comfyui_reads_it(reference):
     recorded = load_file(reference / "newest" / "int8" / "convrot-layer.safetensors")
-    close(dequantised(recorded, torch.float32)["layer.weight"], recorded["dequantized"], 1e-6)
+    close(dequantised(recorded)["layer.weight"], recorded["dequantized"], 1e-6)
 
 
 @pytest.mark.parametrize("rotated", [False, True])

@@ -23,13 +23,13 @@ def dequantising(container: Container) -> Container:
     def read(names: Sequence[str]) -> dict[str, Tensor]:
         quantised = [layer for name in names if (layer := name.removesuffix(".weight")) in layers]
         parts = [layer + part for layer in quantised for part in (_DESCRIPTION, _SCALE)]
-        return dequantised(container.read([*names, *parts]), torch.float32)
+        return dequantised(container.read([*names, *parts]))
 
-    tensors = dequantised(container.tensors, torch.float32)
+    tensors = dequantised(container.tensors)
     return replace(container, tensors=tensors, readers=dict.fromkeys(tensors.keys() & container.readers.keys(), read))
 
 
-def dequantised(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+def dequantised(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     plain = dict(tensors)
     for layer in _layers_in(tensors):
         description, scale, weight = (
@@ -43,7 +43,7 @@ def dequantised(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, 
             weight = (
                 (weight.reshape(-1, group) @ _hadamard(group).to(weight.device)).view_as(weight) if group else weight
             )
-        plain[f"{layer}.weight"] = weight.to(dtype)
+        plain[f"{layer}.weight"] = weight.float()
     return plain
 
 

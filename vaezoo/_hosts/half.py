@@ -23,6 +23,11 @@ _WITHOUT_EFFECT = r".*gradient_checkpointing.*|cache_device|cpu_cache|spatial_ch
 """Attributes that hosts change, and that only say how much memory a layer takes, or what it saw last."""
 
 
+def signature_of(half: nn.Module) -> inspect.Signature:
+    """That of the host's own `forward`, without `self`."""
+    return inspect.signature(type(half).forward.__get__(half))
+
+
 class Forward:
     """Computes a call through our network, or leaves it to the host's own method.
 
@@ -44,7 +49,7 @@ class Forward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self._half).forward.__get__(self._half))
+        return signature_of(self._half)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_traced():

@@ -1,6 +1,5 @@
 """Finds the encoder and the decoder in a host's object, and gives our `forward` to both, or to neither."""
 
-import inspect
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,7 @@ from .._errors import CheckpointError, UsageError
 from .._run.model import HALVES
 from . import probe
 from .binding import Binding
-from .half import Forward, StreamingForward
+from .half import Forward, StreamingForward, signature_of
 
 _HOLDERS = ("vae", "model", "first_stage_model", "module")
 """The attributes in which programs keep an autoencoder, or the object around it."""
@@ -112,7 +111,7 @@ def _settings_of(half: nn.Module) -> dict[str, Any]:
 
 def _refuse_unknown_arguments(half: nn.Module, family: str) -> None:
     """A probe cannot tell what they would do."""
-    _, *further = inspect.signature(type(half).forward.__get__(half)).parameters.values()
+    _, *further = signature_of(half).parameters.values()
     names = {parameter.name for parameter in further if parameter.kind is not parameter.VAR_KEYWORD}
     if unknown := sorted(names - _FURTHER_ARGUMENTS[family]):
         raise CheckpointError(f"takes the argument {unknown[0]}, which vaezoo does not know")

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from .._ops.activations import is_dropping
 from .._ops.ordinary import has_hooks
+from .._run.snapshot import BASE_ATTRIBUTES
 
-_BASE_ATTRIBUTES = len(vars(nn.Module()))
-"""Every module begins with this many attributes: its mode, and the dicts of its hooks, weights and children."""
 _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
@@ -54,7 +53,7 @@ class Watch:
 def patched_methods(module: nn.Module) -> list[str]:
     """The methods of its class that `module` has replaced by something of its own."""
     kind = type(module)
-    added = islice(vars(module).items(), _BASE_ATTRIBUTES, None)
+    added = islice(vars(module).items(), BASE_ATTRIBUTES, None)
     return [name for name, value in added if callable(value) and hasattr(kind, name) and not _is_own(module, name)]
 
 
@@ -96,7 +95,7 @@ def _first_difference(before: Mapping[str, object], after: Mapping[str, object])
 
 
 def _noted(path: str, module: nn.Module, ignored: str) -> _Noted:
-    added = islice(vars(module).items(), _BASE_ATTRIBUTES, None)
+    added = islice(vars(module).items(), BASE_ATTRIBUTES, None)
     settings = {
         name: _as_setting(value)
         for name, value in added

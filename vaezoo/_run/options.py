@@ -16,16 +16,16 @@ from .._errors import UsageError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _SIZE = r"\s*(\d{1,1000}\.?\d{0,100}|\.\d{1,100})\s*([kmgt]i?)?b?\s*"
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 """Any larger budget means the same, and would not convert to a float."""
 
 
 def parse_bytes(value: object, name: str = "max_memory") -> int:
     if isinstance(value, str) and (match := re.fullmatch(_SIZE, value.lower())):
-        return min(int(Fraction(match[1]) * _UNITS[match[2] or ""]), _UNLIMITED)
+        return min(int(Fraction(match[1]) * _UNITS[match[2] or ""]), UNLIMITED)
     is_number = isinstance(value, int | float | numbers.Real) and not isinstance(value, bool)
     if is_number and 0 <= value < math.inf:  # type: ignore[operator]
-        return min(int(value), _UNLIMITED)  # type: ignore[call-overload]
+        return min(int(value), UNLIMITED)  # type: ignore[call-overload]
     raise UsageError(f"{name} must be a number of bytes or text such as '512MiB' or '2GB', not {value!r:.80}.")
 
 

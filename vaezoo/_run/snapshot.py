@@ -19,7 +19,7 @@ from .survey import Survey, assigned_weights, named_modules
 MOST_STATES = 4
 """The surveys that are kept for each half of a model."""
 _SETTING_TYPES = frozenset({bool, int, float, str, Cell})
-_BASE_ATTRIBUTES = len(vars(nn.Module()))
+BASE_ATTRIBUTES = len(vars(nn.Module()))
 """Every module begins with this many attributes: its mode, and the dicts of its hooks, weights and children."""
 _SIGNS_OF_CHANGE = frozenset({"forward", "_conv_forward", "_compiled_call_impl", "scaling"})
 """The attributes of a module that was patched or compiled, and of PEFT's LoRA."""
@@ -69,7 +69,7 @@ def _read_module(module: nn.Module, state: list[Hashable], tensors: list[Tensor]
     own = module.__dict__
     state += (type(module).__name__, own["training"], *own["_modules"])
     weights = {**own["_parameters"], **own["_buffers"]} if own["_buffers"] else own["_parameters"]
-    for attribute in islice(own.items(), _BASE_ATTRIBUTES, None):
+    for attribute in islice(own.items(), BASE_ATTRIBUTES, None):
         kind = type(attribute[1])
         if kind in _SETTING_TYPES:
             state += attribute

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _shapes
-from .._autoencoder import Autoencoder
+from .._autoencoder import Autoencoder, Window
 from .._checkpoints import recognize
 from .._checkpoints.settings import Claims
 from .._chunking import Direction
@@ -25,14 +25,12 @@ from .._run import limits
 from .._run.call import Call
 from .._run.explain import explain
 from .._run.model import HALVES
-from .._run.options import Options
+from .._run.options import UNLIMITED, Options
 from .._run.plan import choose
 from . import _changes, _weights
 
 COMFORT = 1.5
 """ComfyUI is asked for this many times the least memory that a call needs. Close to the least, bands get slow."""
-_UNLIMITED = 1 << 62
-Window = tuple[int, int] | None
 
 
 class HandBack(Exception):
@@ -128,9 +126,9 @@ class Served:
         """The bytes that ComfyUI should free for one sample. The call uses more only if more is free."""
         one = self._pass_of(direction, (1, *shape[1:]))
         least = self._least(one)
-        if least > (self.ceiling or _UNLIMITED):
+        if least > (self.ceiling or UNLIMITED):
             raise HandBack(f"it needs at least {_in_gib(least)}, which is above max_memory_gib")
-        budget = min(int(COMFORT * least), self.ceiling or _UNLIMITED)
+        budget = min(int(COMFORT * least), self.ceiling or UNLIMITED)
         beside = self._pixel_bytes(one, budget, streams=True) + self._copied_bytes(direction, are_loaded=False)
         return int((self._peak(one, budget) + beside) / limits.HEADROOM)
 
@@ -172,7 +170,7 @@ class Served:
         free = self.vae.patcher.get_free_memory(self._device) - comfy.model_management.extra_reserved_memory()
         beside = self._pixel_bytes(one, None, streams) + self._copied_bytes(one.direction, are_loaded=True)
         room = limits.rounded_down(max(0, int(free * limits.HEADROOM) - beside))
-        return min(room, self.ceiling or _UNLIMITED)
+        return min(room, self.ceiling or UNLIMITED)
 
     @property
     def _device(self) -> torch.device:
