@@ -10,7 +10,7 @@ import torch
 
 from tests import fake_gpu
 
-from . import allocator, gradients, host, measure, memory, report, speed, targets, traffic
+from . import allocator, gradients, host, measure, memory, report, small_cards, speed, targets, traffic
 from .rows import SIMULATED, rows
 
 RUNNERS = {
@@ -23,6 +23,7 @@ RUNNERS = {
     "length": allocator.by_length,
     "memory": memory.bounded,
     "peaks": allocator.peaks,
+    "card": small_cards.on_its_card,
     "gradients": gradients.within_budget,
     "step": gradients.step,
     "calls": host.calls,

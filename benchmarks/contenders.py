@@ -72,7 +72,7 @@ def compiled(model: nn.Module) -> Any:
 
 def input_of(vae: vaezoo.Autoencoder, row: Row) -> Tensor:
     shape: Any = (row.batch, vae.pixel_channels, *[1] * (vae.arch.has_frame_axis and len(row.size) == 2), *row.size)
-    shape = vae.latent_shape(shape) if row.task == "decode" else shape
+    shape = vae.latent_shape(shape) if row.task in ("decode", "stream") else shape
     return (torch.rand(shape, generator=torch.Generator().manual_seed(1)) * 2 - 1).to(vae.device, vae.dtype)
 
 

@@ -19,7 +19,7 @@ def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
     x, task, model = contenders.input_of(vae, row), row.task, contenders.theirs(vae)
     stock = functools.partial(contenders.call(model, task), x)
     untiled = peak_memory(stock, device)[0]
-    _enable_tiling(model)
+    enable_tiling(model)
     found = {"untiled_bytes": untiled, "tiled_bytes": peak_memory(stock, device)[0]}
     estimate: Any = functools.partial(vae.estimate_memory, task, x.shape)  # type: ignore[arg-type]
 
@@ -43,12 +43,12 @@ def bounded(row: Row, args: Namespace, device: torch.device, dtype: torch.dtype)
 def _tiling_error(row: Row, x: torch.Tensor) -> float:
     """The RMS difference over the plain result's deviation. A quarter of the width shows it sooner."""
     vae = contenders.narrowed(row, 4, x.device, x.dtype)
-    tiler = _enable_tiling(vaezoo.diffusers.swap(contenders.theirs(vae)))  # It gives diffusers' values, sooner.
+    tiler = enable_tiling(vaezoo.diffusers.swap(contenders.theirs(vae)))  # It gives diffusers' values, sooner.
     plain, tiled = (contenders.call(model, row.task)(x).float() for model in (vae, tiler))
     return ((tiled - plain).square().mean().sqrt() / plain.std()).item()
 
 
-def _enable_tiling(model: Any) -> Any:
+def enable_tiling(model: Any) -> Any:
     model.enable_tiling()
     if hasattr(model, "tile_sample_min_size"):  # FLUX.1's own tile is the whole picture.
         model.tile_sample_min_size, model.tile_latent_min_size = 512, 64

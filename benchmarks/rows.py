@@ -5,7 +5,7 @@ from typing import NamedTuple
 FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-vae"
 COG, DC, QWEN21 = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0", "qwen-image-2.1-vae"
 LTX, LTX2, HUNYUAN, HUNYUAN15 = "ltx-video-0.9.5-vae", "ltx-2-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae"
-TAEF1, TAEW, SEEDVR, H3 = "taef1", "taew2.1", "seedvr2-vae", "minimax-h3-vae"
+TAEF1, TAEW, SEEDVR, H3, SDXL = "taef1", "taew2.1", "seedvr2-vae", "minimax-h3-vae", "sdxl-vae"
 
 
 class Row(NamedTuple):
@@ -106,6 +106,20 @@ PEAKS = [
     )
 ]
 """The target is the most bytes that a default call allocates, for each of diffusers'."""
+CARDS = [
+    Row("card", model, task, size, 1, budget=card)
+    for model, task, size, card in (
+        (FLUX, "encode", (4096, 4096), 3),
+        (FLUX, "decode", (4096, 4096), 3),
+        (SDXL, "encode", (4096, 4096), 3),
+        (SDXL, "decode", (4096, 4096), 3),
+        (COG, "decode", (17, 768, 1360), 4),
+        (SEEDVR, "decode", (21, 1080, 1920), 6),
+        (WAN21, "stream", (49, 1080, 1920), 4),
+        (WAN22, "stream", (49, 1088, 1920), 6),
+    )
+]
+"""The budget is the size of the card. The target is the most that the allocator reserves, as a share of it."""
 PLANNING = [
     Row("planning", model, "decode", size, 2)
     for model, size in (
@@ -118,6 +132,7 @@ PLANNING = [
 """The target is the most seconds that planning takes."""
 SIMULATED = [
     *PEAKS,
+    *CARDS,
     *PLANNING,
     *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
     Row("length", HUNYUAN15, "decode", (33, 480, 832), 1.1),
@@ -172,7 +187,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
         Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
         Row("step", WAN21, "decode", (81, 480, 832) if gpu else (33, 48, 48), 0.25),
-        *(PEAKS if gpu else ()),
+        *([*PEAKS, *CARDS] if gpu else ()),
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

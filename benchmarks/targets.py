@@ -14,6 +14,7 @@ LESS_IS_BETTER = (
     "scaling",
     "memory",
     "peaks",
+    "card",
     "planning",
     "length",
     "gradients",

@@ -41,11 +41,25 @@ class Graph:
     nodes: list[LazyMap | Reduction] = field(default_factory=list)
     tables: dict[Any, Any] = field(default_factory=dict)
     """What kernels keep for each other until the pass ends. See `Operation.tables`."""
+    parked_sources: dict[LazyMap, LazyMap] = field(default_factory=dict)
+    """For each node that brings a map back from the host, that map, which must be finished first. See `parking.py`."""
 
     banded = True
 
     def add(self, node: LazyMap | Reduction) -> None:
         self.nodes.append(node)
+
+    def needed_for(self, targets: Sequence[LazyMap | Reduction]) -> list[LazyMap | Reduction]:
+        """`targets` and all that they are computed from, in running order."""
+        needed = set(targets)
+        for node in reversed(self.nodes):
+            if node not in needed:
+                continue
+            if isinstance(node, Reduction):
+                needed.add(node.source)
+            else:
+                needed.update([x for x, _ in node.inputs], node.reductions)
+        return [node for node in self.nodes if node in needed]
 
 
 class ReceptiveField(NamedTuple):
@@ -122,6 +136,14 @@ class LazyMap:
     @property
     def nbytes(self) -> int:
         return self.row_bytes * self.shape[-2]
+
+    @property
+    def shrinks_its_input(self) -> bool:
+        """True if each row comes from the same row of one map, and is at most half as large."""
+        if len(self.inputs) != 1 or self.reductions:
+            return False
+        source, receptive_field = self.inputs[0]
+        return receptive_field == ReceptiveField() and 2 * self.row_bytes <= source.row_bytes
 
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, LazyMap):

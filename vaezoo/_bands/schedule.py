@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._kernels.tensors import join
 from .borders import Borders
-from .graph import Graph, LazyMap, ReceptiveField, Reduction, Window
+from .graph import Graph, LazyMap, Reduction, Window
 from .progress import Output, Progress
 from .repetition import MIN_PERIODS, Repetition
 
@@ -42,7 +42,8 @@ class Schedule:
         self.borders, self.dry, self.limit = borders, graph.dry, limit
         self.live = self.peak = 0
         self.values: dict[Reduction, Any] = {}
-        self._nodes = _needed(graph, [*(output.source for output in outputs), *wanted])
+        self._nodes = graph.needed_for([*(output.source for output in outputs), *wanted])
+        self._parked_sources = dict(graph.parked_sources)
         self._progress: dict[LazyMap, Progress] = {}
         self._parts: dict[Reduction, list[Any]] = {}
         self._reduced_bytes: dict[Reduction, int] = {}
@@ -59,6 +60,7 @@ class Schedule:
         for output in outputs:
             self._progress[output.source].outputs.append(output)
         graph.nodes.clear()  # Nodes point back at the graph: without that cycle, tensors are freed at once.
+        graph.parked_sources.clear()
 
     def run(self, report: Callable[[float], None] | None = None) -> None:
         """`report` is given the share of the work that is done, after each band."""
@@ -72,6 +74,8 @@ class Schedule:
         for node in self._nodes:
             if isinstance(node, Reduction):
                 self._reduce(node)
+            elif node in self._parked_sources:
+                self._finish(self._parked_sources[node])
             elif node.operation is not None:
                 if node.inputs and (self.borders.world > 1 or node.inputs[0][1].wraps):
                     self._fetch_halo(node)
@@ -99,8 +103,7 @@ class Schedule:
         step = max(node.operation.tile_rows, 2 ** int(math.log2(max(rows, 1))))
         for index, (x, _) in enumerate(node.inputs):
             self._progress[x].cursors[node, index] = -math.inf
-        shrinks = len(node.inputs) == 1 and not node.reductions and 2 * node.row_bytes <= widest
-        if shrinks and node.inputs[0][1] == ReceptiveField():
+        if node.shrinks_its_input:
             self._progress[node.inputs[0][0]].followers.append(node)
         for reduction in node.reductions:
             self._readers[reduction] = self._readers.get(reduction, 0) + 1
@@ -281,13 +284,3 @@ class Schedule:
             self.peak = self.live + math.ceil(extra)
             if self.peak > self.limit:
                 raise OverLimit
-
-
-def _needed(graph: Graph, targets: Sequence[LazyMap | Reduction]) -> list[LazyMap | Reduction]:
-    needed = set(targets)
-    for node in reversed(graph.nodes):
-        if node in needed:
-            needed.update(
-                [node.source] if isinstance(node, Reduction) else [*(x for x, _ in node.inputs), *node.reductions]
-            )
-    return [node for node in graph.nodes if node in needed]

@@ -43,6 +43,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def can_park(device: torch.device) -> bool:
+    """True if tensors can wait in the host's memory, and pass through `device` while it works."""
+    return device.type == "cuda" and not is_capturing(device)
+
+
 def free_memory(device: torch.device) -> int | None:
     """The bytes that an accelerator could still allocate, or None where that is not known."""
     if device.type in ("cpu", "meta") or is_capturing(device):

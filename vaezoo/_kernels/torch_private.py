@@ -270,5 +270,6 @@ def cpu_allocations(fn: Callable[[], T]) -> tuple[list[int], T]:
             gc.enable()
         recorded: Any = torch.autograd._disable_profiler()
     events = [event for event in recorded.events() if event.name() == "[memory]"]
+    events = [event for event in events if event.device_type() == torch.autograd.DeviceType.CPU]
     events.sort(key=lambda event: event.start_ns())
     return [event.nbytes() for event in events], result

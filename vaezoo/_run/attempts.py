@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TypeVar
 
 from torch import Tensor
 
-from .._errors import BudgetError
+from .._errors import BudgetError, NoRoomError
 from .._kernels import devices, select
 from .._kernels.interface import KernelError
 from . import estimate, limits
@@ -80,13 +79,13 @@ def _release_failed_pass(error: BaseException) -> None:
 
 def _leaner_plan(call: Call, plan: Plan) -> Plan:
     """A plan within what is free now, and below the peak of `plan`, which has proved too high."""
-    request = call.request
-    unbounded = replace(request, options=request.options._replace(max_memory=None))
-    free_room = limits.room_of(unbounded)
+    free_room = limits.room_of(call.request.with_budget(None))
     if free_room == math.inf:  # The device does not tell, so only the leanest plan is safe.
         free_room = 0
     room = min(free_room, int(limits.HEADROOM * estimate.forward(call, plan)))
     try:
         return choose(call, room)
+    except NoRoomError:
+        raise
     except BudgetError as error:
         return choose(call, error.minimum)

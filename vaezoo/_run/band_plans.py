@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from . import band_search, limits
+from . import band_search, limits, parked_plans
 from .call import Call
 from .request import Bands, Plan, Request
 
@@ -31,9 +31,16 @@ def fastest_within(call: Call, room: float, like: Plan | None, reason: str) -> P
         plans += _for_hooks_that_only_watch(call, plans, reason, like)
     if (plan := band_search.first_that_fits(call, plans, room)) is not None:
         return plan
+    # The chunks of a backward pass need their cache on the device.
+    parked = parked_plans.candidates(call, plans) if like is None else []
+    if (plan := band_search.first_that_fits(call, parked, room)) is not None:
+        return parked_plans.moving_least(call, plan, room)
     least = band_search.least_peak(call, plans)
+    least_parked = band_search.least_peak(call, parked) if parked else least
     if budget is not None and like is None:
-        raise limits.too_small(budget, least, request)
+        raise limits.too_small(budget, min(least, least_parked), request)
+    if least_parked < limits.HEADROOM * least:
+        plans, least = parked, least_parked
     slack = NEARLY_LEANEST if budget is None else 1
     plan = band_search.first_that_fits(call, plans, slack * least)
     assert plan is not None
@@ -49,17 +56,12 @@ def for_autograd(request: Request, recorded: Plan) -> Bands:
 
 def _for_hooks_that_only_watch(call: Call, plans: list[Plan], reason: str, like: Plan | None) -> list[Plan]:
     """Leaner plans, in which a hook sees one band, and then also other chunks or one sample. Each call is checked."""
-    leaner = [_with_bands(plan, splits_hooked_layers=True) for plan in plans]
+    leaner = [plan.with_bands(splits_hooked_layers=True) for plan in plans]
     if like is None and call.survey.may_cut_if_hooks_only_watch:
         for plan in _candidates(call, reason, like, cuts_freely=True):
             if plan not in plans:
-                leaner.append(_with_bands(plan, splits_hooked_layers=True, cuts_hooked_layers_input=True))
+                leaner.append(plan.with_bands(splits_hooked_layers=True, cuts_hooked_layers_input=True))
     return leaner
-
-
-def _with_bands(plan: Plan, **changes: bool) -> Plan:
-    assert plan.bands is not None
-    return plan._replace(bands=plan.bands._replace(**changes))
 
 
 def _candidates(call: Call, reason: str, like: Plan | None, cuts_freely: bool) -> list[Plan]:

@@ -22,11 +22,17 @@ NEGLIGIBLE_BAND = 1 / 512
 def first_that_fits(call: Call, plans: Sequence[Plan], room: float) -> Plan | None:
     """`plans` go from fast to lean."""
     for plan, bound in _worthwhile(call, plans):
-        limit = room - _longer_piece(call, plan)
-        with contextlib.suppress(OverLimit):
-            if bound <= limit and estimate.forward(call, plan, limit) <= limit:
-                return plan
+        if bound + _longer_piece(call, plan) <= room and fits(call, plan, room):
+            return plan
     return None
+
+
+def fits(call: Call, plan: Plan, room: float) -> bool:
+    limit = room - _longer_piece(call, plan)
+    try:
+        return estimate.forward(call, plan, limit) <= limit
+    except OverLimit:
+        return False
 
 
 def least_peak(call: Call, plans: Sequence[Plan]) -> int:

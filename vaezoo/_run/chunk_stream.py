@@ -61,6 +61,8 @@ class _StepRunner:
     def run(self, call: Call, z: Tensor, cache: Cache) -> Result:
         if self._sweep is not None:  # The cache depends on earlier steps, even if this chunk needs no gradient.
             call = call.with_request(gradients="needed")
+        elif call.request.parked_entries and call.request.gradients == "none":
+            call = call.with_request(overwrites_cache=True)  # The host may have no room for the cache twice.
         plan = choose(call)
         if self._sweep is None and plan.gradients == "swept":
             self._sweep = Sweep(call, plan, cache)

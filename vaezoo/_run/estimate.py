@@ -11,6 +11,7 @@ import torch
 from .._bands.borders import Borders
 from .._bands.byte_counter import ByteCounter
 from .._bands.graph import LazyMap, rowwise
+from .._bands.parking import HostUse
 from .._cache import Cache
 from .._chunking import Chunk
 from .._kernels.select import environment
@@ -20,7 +21,7 @@ from .._shapes import Shape
 from .banded import BandGraph
 from .call import Call
 from .ranks import borders_of
-from .request import Plan, Request
+from .request import Bands, Plan, Request
 from .stand_in import blank, stand_in
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class _BandedCost(NamedTuple):
     rank: Borders
     chunk: Chunk
     cache: CacheShapes
+    host: HostUse
 
 
 class _WholeCost(NamedTuple):
@@ -66,10 +68,26 @@ def of_heaviest_chunk(call: Call, plan: Plan, thickest: Plan) -> int:
     return with_margin(_counted(call, plan, ("like", thickest.bands), count).peak)
 
 
+def of_host(call: Call, plan: Plan) -> HostUse:
+    """What a plan without gradients holds in the host's memory, beside its input and its output, and what it moves."""
+    request = call.request
+    if not plan.parks and not request.parked_entries:
+        return HostUse()
+    if plan.bands is None:
+        return HostUse(moved=request.parked_cache_bytes)
+    uses = [cost.host for cost in _banded_costs(call, plan, math.inf)]
+    groups = math.ceil(request.batch / (plan.samples or request.batch))
+    return HostUse(
+        peak=with_margin(max(use.peak for use in uses)),
+        moved=groups * sum(use.moved for use in uses),
+        sizes=frozenset().union(*(use.sizes for use in uses)),
+    )
+
+
 def held_cache(call: Call, plan: Plan) -> int:
-    """The bytes of the cache that a banded plan holds in its heaviest chunk. The first chunk's is the caller's."""
+    """The bytes of the cache that a banded plan surely holds on the device. The first chunk's is the caller's."""
     heaviest = _heaviest_chunk(call, plan, math.inf)
-    if heaviest.chunk.first:
+    if heaviest.chunk.first or plan.parks:
         return 0
     return elements_of(heaviest.cache) * call.request.dtype.itemsize
 
@@ -166,8 +184,10 @@ def _count_on_whole_tensors(call: Call, plan: Plan, chunk: Chunk, cache: CacheSh
     callers = torch.empty(0, device="meta")  # A map with a tensor is the caller's, and is not counted.
     has_successor = request.returns_cache or not chunk.last
     entries: Cache = {}
+    # A cache that lies on the host is copied to the device, and that copy is the step's own.
+    is_the_callers = chunk.first and not request.overwrites_cache and not request.parked_entries
     for key, shape in cache.items():
-        if chunk.first:
+        if is_the_callers:
             entries[key] = LazyMap(counter, shape, request.dtype, tensor=callers)
         else:
             entries[key] = Reusable(LazyMap(counter, shape, request.dtype), has_successor)
@@ -186,10 +206,15 @@ def _count_on_whole_tensors(call: Call, plan: Plan, chunk: Chunk, cache: CacheSh
 
 
 def _heaviest_chunk(call: Call, plan: Plan, limit: float) -> _BandedCost:
-    return _counted(call, plan, "banded", lambda dry: _heaviest_chunk_of_any_rank(dry, plan, limit))
+    return max(_banded_costs(call, plan, limit), key=lambda cost: cost.peak)
 
 
-def _heaviest_chunk_of_any_rank(call: Call, plan: Plan, limit: float) -> _BandedCost:
+def _banded_costs(call: Call, plan: Plan, limit: float) -> list[_BandedCost]:
+    """One for each chunk of each kind of rank."""
+    return _counted(call, plan, "banded", lambda dry: _count_all_ranks(dry, plan, limit))
+
+
+def _count_all_ranks(call: Call, plan: Plan, limit: float) -> list[_BandedCost]:
     request = call.request
     own = borders_of(request)
     costs: list[_BandedCost] = []
@@ -200,7 +225,7 @@ def _heaviest_chunk_of_any_rank(call: Call, plan: Plan, limit: float) -> _Banded
         }
         count = functools.partial(_count_in_bands, call, plan, rank=rank, limit=limit)
         costs += over_chunks(request, request.chunks(plan.span), cache, count)
-    return max(costs, key=lambda cost: cost.peak)
+    return costs
 
 
 def _one_rank_of_each_kind(own: Borders) -> list[Borders]:
@@ -220,11 +245,19 @@ def _count_in_bands(
     assert plan.bands is not None
     padding = _padding_bytes(request, chunk)
     x = blank(request.chunk_shape(chunk), request)
-    entries = {key: blank(shape, request) for key, shape in cache.items()}
-    graph = BandGraph(call, plan.bands, chunk, x, cache=entries, owns_cache=not chunk.first, counted_rank=rank)
+    entries = {key: _blank_entry(request, plan.bands, chunk, key, shape) for key, shape in cache.items()}
+    owns_cache = not chunk.first or request.overwrites_cache
+    graph = BandGraph(call, plan.bands, chunk, x, cache=entries, owns_cache=owns_cache, counted_rank=rank)
     limit_without_margin = (limit - SMALL_TENSORS + 1) / MARGIN
     count = graph.count(limit_without_margin - padding)
-    return count.next_cache, _BandedCost(count.peak + padding, rank, chunk, cache)
+    return count.next_cache, _BandedCost(count.peak + padding, rank, chunk, cache, count.host)
+
+
+def _blank_entry(request: Request, bands: Bands, chunk: Chunk, key: str, shape: Shape) -> torch.Tensor:
+    """Stands for an entry of the cache before `chunk`, and takes no memory. One that is parked is a CPU tensor."""
+    entry = blank(shape, request)
+    is_parked = key in request.parked_entries if chunk.first else bands.parks_entry(request, entry.nbytes)
+    return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape) if is_parked else entry
 
 
 def _padding_bytes(request: Request, chunk: Chunk) -> int:

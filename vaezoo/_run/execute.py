@@ -84,6 +84,9 @@ def whole_output(call: Call, plan: Plan, chunk: Chunk, x: Tensor, *, cache: Cach
     """The chunk's output as one tensor, and the next cache. `x` is the chunk's own part of the input."""
     request = call.request
     x = x.to(request.device, request.dtype)
+    if cache and request.parked_entries and any(entry.is_cpu for entry in cache.values()):
+        cache = {key: entry.to(request.device, copy=not plan.uses_autograd) for key, entry in cache.items()}
+        owns_cache = True
     keeps_cache = request.returns_cache or not chunk.last
     # The last chunk's backward pass comes first, so dropping its activations would save nothing.
     if plan.checkpoints == "chunks" and keeps_cache:

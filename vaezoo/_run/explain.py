@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from . import backward_plans, estimate, limits, temporal_tiles
 from .call import Call
-from .plan import choose
+from .plan import preferred
 from .request import Plan
 
 MOST_LAYERS_SHOWN = 6
@@ -28,6 +28,10 @@ class Explanation:
     """The caches that the backward pass keeps at a time. None if it runs no chunk again."""
     extra_work: float = 0.0
     """About what the backward pass computes again, in forward passes."""
+    host_memory: int = 0
+    """The bytes that a call on a GPU keeps in the host's memory, because they do not fit on the device."""
+    bytes_moved: int = 0
+    """What that call copies to the host and back, both ways together. Its input and its output are not counted."""
 
     def __str__(self) -> str:
         rows = {
@@ -36,6 +40,9 @@ class Explanation:
             "reason": self.reason,
             "peak": f"{self.peak / 2**20:,.1f} MiB",
         }
+        if self.bytes_moved:
+            rows["host memory"] = f"{self.host_memory / 2**20:,.1f} MiB"
+            rows["moved"] = f"{self.bytes_moved / 2**20:,.1f} MiB"
         if self.snapshots is not None:
             rows["snapshots"] = str(self.snapshots)
         if self.extra_work:
@@ -55,9 +62,10 @@ def explain(call: Call, backward: bool) -> Explanation:
         plan = _plan_of_both_passes(call)
         peak = plan.peak
     else:
-        plan = choose(call)
+        plan = preferred(call)
         without_gradients = call.with_request(gradients="none")
-        peak = estimate.forward(without_gradients, choose(without_gradients))
+        peak = estimate.forward(without_gradients, preferred(without_gradients))
+    host = estimate.of_host(call, plan)
     backend, caveat = request.selection
     reason = f"{plan.reason}; the backend is torch because {caveat}." if caveat else f"{plan.reason}."
     return Explanation(
@@ -68,6 +76,8 @@ def explain(call: Call, backward: bool) -> Explanation:
         slow_layers=dict(call.survey.slow_layers),
         snapshots=None if plan.backward is None else plan.backward.snapshots,
         extra_work=backward_plans.extra_work(plan),
+        host_memory=host.peak,
+        bytes_moved=host.moved,
     )
 
 
@@ -75,7 +85,11 @@ def _explain_windows(call: Call, backward: bool) -> Explanation:
     tiles = temporal_tiles.TemporalTiles.of(call)
     with temporal_tiles.counting_held_frames(call, tiles, backward):
         of_one_window = explain(temporal_tiles.longest(call, tiles), backward)
-    return replace(of_one_window, peak=of_one_window.peak + temporal_tiles.held_bytes(call, tiles))
+    return replace(
+        of_one_window,
+        peak=of_one_window.peak + temporal_tiles.held_bytes(call, tiles),
+        bytes_moved=of_one_window.bytes_moved * len(tiles.windows(call.request.shape[2])),
+    )
 
 
 def _route_of(call: Call, plan: Plan) -> str:
@@ -92,7 +106,7 @@ def _plan_of_both_passes(call: Call) -> Plan:
         least = backward_plans.least_work_within(call, budget).peak
         if least > budget:
             raise limits.too_small(budget, least, call.request, backward=True)
-    plan = choose(call)
+    plan = preferred(call)
     if plan.gradients == "swept" and plan.backward is None:
         return backward_plans.least_work_within(call, limits.room_of(call.request))
     return plan if plan.peak else backward_plans.with_peak(call, plan)

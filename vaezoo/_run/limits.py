@@ -2,7 +2,7 @@
 
 import math
 
-from .._errors import BudgetError
+from .._errors import BudgetError, NoRoomError
 from .._kernels import devices
 from .call import Call
 from .ranks import borders_of
@@ -31,7 +31,8 @@ def room_of(request: Request) -> float:
     free = devices.free_memory(request.device)
     if free is None:
         return math.inf
-    own_room = max(0, int(free * HEADROOM) - _output_bytes_on_device(request))
+    given_up = request.device_cache_bytes if request.overwrites_cache else 0  # Counts take it for the step's own.
+    own_room = max(0, int(free * HEADROOM) + given_up - _output_bytes_on_device(request))
     return rounded_down(borders_of(request).smallest(own_room, request.device))
 
 
@@ -40,10 +41,17 @@ def rounded_down(room: int) -> int:
     return room >> dropped_bits << dropped_bits
 
 
-def _output_bytes_on_device(request: Request) -> int:
+def output_bytes_on_host(request: Request) -> int:
+    """For a call on an accelerator."""
     goes_to_cpu = str(request.options.output_device).startswith("cpu")
-    if goes_to_cpu and request.device.type != "cpu":
-        return 0
+    return _output_bytes(request) if goes_to_cpu and request.device.type != "cpu" else 0
+
+
+def _output_bytes_on_device(request: Request) -> int:
+    return _output_bytes(request) - output_bytes_on_host(request)
+
+
+def _output_bytes(request: Request) -> int:
     frames = request.output_frames
     if request.streams:
         frames = min(frames, request.most_frames(request.chunks(1)))
@@ -60,6 +68,16 @@ def too_small(budget: int, minimum: int, request: Request, backward: bool = Fals
     )
     error.minimum = minimum
     return error
+
+
+def no_room(problem: str, minimum: int, request: Request) -> NoRoomError:
+    error = NoRoomError(f"There is not enough memory to {request.direction} the shape {request.given_shape}. {problem}")
+    error.minimum = minimum
+    return error
+
+
+def in_gib(size: float) -> str:
+    return f"{size / 2**30:.3g} GiB"
 
 
 def surely_fits(request: Request, plan: Plan, room: float) -> bool:

@@ -10,6 +10,7 @@ from .._arch import Arch
 from .._cache import Cache
 from .._chunking import Direction, Timing
 from .._errors import UsageError
+from .._kernels import devices
 from .._kernels.compiling import CompiledSteps
 from .._kernels.select import select
 from .._kernels.tensors import is_traced
@@ -184,6 +185,8 @@ class Network(nn.Module):
             ends=position.ends,
             streams=streams,
             settings=extras.settings or self._step_settings(),
+            may_park=may_park(device, options),
+            parked_entries=_parked_entries(cache, device),
         )
         return Call(self, request, conditions, snapshot)
 
@@ -212,6 +215,17 @@ class Network(nn.Module):
         if x is not None and (fallback_reason(layer) or "forward" in half.__dict__ or half._forward_pre_hooks):
             return x.device
         return declared_weight(layer).device
+
+
+def may_park(device: torch.device, options: Options) -> bool:
+    """Ranks do not park: if one of their hosts refused, the other ranks would wait for it."""
+    return not is_traced() and options.group is None and devices.can_park(device)
+
+
+def _parked_entries(cache: Cache | None, device: torch.device) -> tuple[str, ...]:
+    if not cache or device.type == "cpu":
+        return ()
+    return tuple([key for key, entry in cache.items() if entry.is_cpu])
 
 
 def _gradient_need(options: Options, inputs: list[Tensor], snapshot: ModuleSnapshot | None) -> GradientNeed:

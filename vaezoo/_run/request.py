@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,10 @@ class Request:
     """The family's own settings, which its steps are given."""
     overwrites_cache: bool = False
     """True if the caller gives its cache up, so that the step may write over it. The step then gets no retry."""
+    may_park: bool = False
+    """True if the pass may keep maps and its cache in the host's memory."""
+    parked_entries: tuple[str, ...] = ()
+    """The keys of those entries in `cache` that lie on the host, and not on the device."""
 
     @property
     def batch(self) -> int:
@@ -76,6 +80,16 @@ class Request:
     @property
     def returns_cache(self) -> bool:
         return self.cache is not None and not self.ends
+
+    @property
+    def parked_cache_bytes(self) -> int:
+        """Of the given entries that lie on the host."""
+        return self._bytes_of([shape for key, shape in self.cache or () if key in self.parked_entries])
+
+    @property
+    def device_cache_bytes(self) -> int:
+        """Of the given entries that lie on the device."""
+        return self._bytes_of([shape for key, shape in self.cache or () if key not in self.parked_entries])
 
     @property
     def latent_sides(self) -> tuple[int, int]:
@@ -127,6 +141,12 @@ class Request:
     def without_group(self) -> "Request":
         return replace(self, options=self.options._replace(group=None))
 
+    def with_budget(self, max_memory: int | None) -> "Request":
+        return replace(self, options=self.options._replace(max_memory=max_memory))
+
+    def _bytes_of(self, shapes: Sequence[Shape]) -> int:
+        return sum(map(math.prod, shapes)) * self.dtype.itemsize
+
 
 class Bands(NamedTuple):
     """How finely a chunk is cut into rows. Every choice gives the same values."""
@@ -138,6 +158,14 @@ class Bands(NamedTuple):
     """True if a hooked layer is called on each band, and not once on all rows."""
     cuts_hooked_layers_input: bool = False
     """True if the plan cuts the batch or the clip otherwise than a plain call does. Each hook may then only watch."""
+    parks_above: float = math.inf
+    """Cache entries of more bytes lie in the host's memory, and so do such maps while they wait for a reduction."""
+
+    def parks_entry(self, request: Request, size: int) -> bool:
+        """Whether a new cache entry of that many bytes goes to the host. A cache for the caller goes there whole."""
+        if request.returns_cache:
+            return size > 0 and self.parks_above < math.inf
+        return size > self.parks_above
 
 
 class Plan(NamedTuple):
@@ -169,6 +197,14 @@ class Plan(NamedTuple):
     @property
     def checkpoints_blocks(self) -> bool:
         return self.checkpoints != "none"
+
+    @property
+    def parks(self) -> bool:
+        return self.bands is not None and self.bands.parks_above < math.inf
+
+    def with_bands(self, **changes: Any) -> "Plan":
+        assert self.bands is not None
+        return self._replace(bands=self.bands._replace(**changes))
 
 
 class BackwardPlan(NamedTuple):

@@ -13,7 +13,7 @@ from .._errors import ShapeError, UsageError
 from . import passes, temporal_tiles
 from .call import Call
 from .execute import Result
-from .model import HALVES, Network, StreamPosition
+from .model import HALVES, Network, StreamPosition, may_park
 from .options import Extras, Options
 from .output import Output, without_frames
 
@@ -65,9 +65,8 @@ def step(steps: Steps, x: Tensor, cache: Cache, last: bool) -> tuple[Tensor, Cac
     half = HALVES[steps.direction][0]
     _check_cache(steps, x, cache)
     own = strip_prefix(cache, half) or {}
-    if own:  # The caller may have parked the cache on another device.
-        device = steps.model._placement(steps.direction, x)[0]
-        own = {key: entry.to(device) for key, entry in own.items()}
+    if own:
+        own = _placed(steps, x, own)
     if steps.options.window is not None or WINDOW in own:
         y, next_cache = _step_by_windows(steps, x, own, last)
     else:
@@ -75,10 +74,24 @@ def step(steps: Steps, x: Tensor, cache: Cache, last: bool) -> tuple[Tensor, Cac
     return y, add_prefix(next_cache, half)
 
 
+def _placed(steps: Steps, x: Tensor, cache: Cache) -> Cache:
+    """The cache on the model's device. The layers' entries that lie on the host stay there, for the plan to fetch."""
+    device = steps.model._placement(steps.direction, x)[0]
+    host_may_keep = may_park(device, steps.options)
+
+    def stays(key: str, entry: Tensor) -> bool:
+        return host_may_keep and entry.is_cpu and _is_of_a_layer(key) and entry.numel() > 0
+
+    return {key: entry if stays(key, entry) else entry.to(device) for key, entry in cache.items()}
+
+
+def _is_of_a_layer(key: str) -> bool:
+    return key not in (WAITING, LAST_FRAME, POSITION, TAIL, WINDOW) and not key.startswith(FIXED)
+
+
 def _unpacked(cache: Cache, timing: Timing) -> _Unpacked:
     fixed = {key: entry for key, entry in cache.items() if key.startswith(FIXED)}
-    not_of_layers = {WAITING, LAST_FRAME, POSITION, *fixed}
-    entries = {key: entry for key, entry in cache.items() if key not in not_of_layers}
+    entries = {key: entry for key, entry in cache.items() if _is_of_a_layer(key)}
     frames_seen = timing.factor if entries else 0
     entry_count = None
     if POSITION in cache:

@@ -206,7 +206,8 @@ class Sweep:
             self._begin_backward_pass(piece, dict(zip(piece.next_cache_keys, next_cache_grads)))
         sources = [source.detach().requires_grad_(need) for source, need in zip(piece.sources, needs_grad)]
         result = self._through_piece(piece, sources, output_grad)
-        result += [self._cache_grads.get(key) for key in piece.given_cache]
+        for key, entry in piece.given_cache.items():
+            result.append(self._cache_grads[key].to(entry.device) if key in self._cache_grads else None)
         result += [self._leaf_grads.pop(id(weight), None) for weight in piece.weights]
         if piece.is_first:
             self._end_backward_pass()
@@ -228,7 +229,8 @@ class Sweep:
         if obstacle := self._obstacle or self._obstacle_now():
             raise cannot_rerun(obstacle)
         self._model_as_it_was.check()
-        self._cache_grads = {key: grad for key, grad in next_cache_grads.items() if grad is not None}
+        device = self._request.device  # A cache may have been parked on the host, and its gradients then come there.
+        self._cache_grads = {key: grad.to(device) for key, grad in next_cache_grads.items() if grad is not None}
         self._leaf_grads = {}
         # A stream's later pieces may get backward passes of their own, which go through the earlier ones again.
         is_last = self._is_closed and all(other.chunks.stop <= piece.chunks.stop for other in self._live_pieces)

@@ -15,7 +15,7 @@ from .._autoencoder import Autoencoder, Window
 from .._checkpoints import recognize
 from .._checkpoints.settings import Claims
 from .._chunking import Direction
-from .._errors import BudgetError, CheckpointError, PrecisionError, ShapeError
+from .._errors import BudgetError, CheckpointError, NoRoomError, PrecisionError, ShapeError
 from .._hosts.binding import Binding
 from .._hosts.watch import Watch
 from .._kernels import devices
@@ -26,7 +26,7 @@ from .._run.call import Call
 from .._run.explain import explain
 from .._run.model import HALVES
 from .._run.options import UNLIMITED, Options
-from .._run.plan import choose
+from .._run.plan import preferred
 from . import _changes, _weights
 
 COMFORT = 1.5
@@ -43,6 +43,8 @@ class _Pass(NamedTuple):
     direction: Direction
     shape: tuple[int, ...]
     window: Window
+    may_park: bool = True
+    """False to ask what the call needs if it keeps nothing in the host's memory."""
 
 
 class Served:
@@ -125,9 +127,11 @@ class Served:
     def memory_used(self, direction: Direction, shape: Sequence[int]) -> int:
         """The bytes that ComfyUI should free for one sample. The call uses more only if more is free."""
         one = self._pass_of(direction, (1, *shape[1:]))
+        if self._can_ever_fit_on_device(one):  # Unloading other models costs less than passing through the host.
+            one = one._replace(may_park=False)
         least = self._least(one)
         if least > (self.ceiling or UNLIMITED):
-            raise HandBack(f"it needs at least {_in_gib(least)}, which is above max_memory_gib")
+            raise HandBack(f"it needs at least {limits.in_gib(least)}, which is above max_memory_gib")
         budget = min(int(COMFORT * least), self.ceiling or UNLIMITED)
         beside = self._pixel_bytes(one, budget, streams=True) + self._copied_bytes(direction, are_loaded=False)
         return int((self._peak(one, budget) + beside) / limits.HEADROOM)
@@ -152,8 +156,12 @@ class Served:
             tensors = _weights.fetched(self._places_by_direction[direction], self._device, self.vae.vae_dtype)
             with self._binding.borrowing(tensors), torch.no_grad(), progress(report):
                 yield {"max_memory": budget, "window": one.window}
+        except NoRoomError as error:
+            raise HandBack(f"it lacks memory ({error})") from None
         except BudgetError as error:
-            raise HandBack(f"it needs at least {_in_gib(error.minimum)}, and has {_in_gib(budget or 0)}") from None
+            raise HandBack(
+                f"it needs at least {limits.in_gib(error.minimum)}, and has {limits.in_gib(budget or 0)}"
+            ) from None
         except PrecisionError:
             raise HandBack("it overflowed float16") from None
         except RuntimeError as error:
@@ -193,11 +201,13 @@ class Served:
         except ShapeError as error:
             raise HandBack(f"it does not take this input ({error})") from None
         one = _Pass(direction, ours, network.arch.authors_window)
-        return one if one.window is None or self._can_ever_fit(one) else one._replace(window=network.arch.usual_window)
+        if one.window is None or self._can_ever_fit_on_device(one):
+            return one
+        return one._replace(window=network.arch.usual_window)
 
-    def _can_ever_fit(self, one: _Pass) -> bool:
+    def _can_ever_fit_on_device(self, one: _Pass) -> bool:
         total = (devices.total_memory(self._device) or math.inf) * limits.HEADROOM
-        return self._least(one._replace(shape=(1, *one.shape[1:]))) <= (self.ceiling or total)
+        return self._least(one._replace(shape=(1, *one.shape[1:]), may_park=False)) <= (self.ceiling or total)
 
     def _pixel_bytes(self, one: _Pass, budget: int | None, streams: bool) -> int:
         """Of the pixels that lie on the device beside the working memory, in float32."""
@@ -207,7 +217,7 @@ class Served:
             frames = min(frames, 2 * self._network.temporal_factor + 1)
         if one.direction == "decode" and one.window is None and budget is not None:
             call = self._call(one, budget)  # At its leanest, a stream gives a short clip in one piece.
-            frames = max(frames, call.request.most_frames(call.request.chunks(choose(call).span)))
+            frames = max(frames, call.request.most_frames(call.request.chunks(preferred(call).span)))
         return 4 * frames * math.prod(pixels[:2]) * math.prod(pixels[-2:])
 
     def _copied_bytes(self, direction: Direction, are_loaded: bool) -> int:
@@ -235,7 +245,11 @@ class Served:
         call = network._call_of_shape(one.direction, one.shape, Options(budget, window=one.window))
         selection = select(self._device, call.request.dtype)
         request = dataclasses.replace(
-            call.request, device=self._device, selection=selection, streams=one.direction == "decode"
+            call.request,
+            device=self._device,
+            selection=selection,
+            streams=one.direction == "decode",
+            may_park=one.may_park and devices.can_park(self._device),
         )
         return call._replace(request=request)
 
@@ -248,7 +262,3 @@ class Served:
 def _hand_back_if_any(unknown: dict[str, Any]) -> None:
     if unknown:
         raise HandBack(f"it was given {', '.join(unknown)} for ComfyUI's model")
-
-
-def _in_gib(size: int) -> str:
-    return f"{size / 2**30:.3g} GiB"

@@ -1,0 +1,175 @@
+"""Keeps in the host's memory what bands do not bound: a clip's cache, and whole maps that wait for a reduction.
+
+Both are written and read in the order of their rows. So parking only changes the graph: a parked map gets an output
+that downloads each band, and its later readers get a node that uploads the rows they ask for.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.tensors import empty_channels_last
+from .._kernels.transfers import Transfers, staging_bytes
+from .graph import Graph, LazyMap, Operation, Reduction, Window
+from .progress import Output, Progress
+
+LARGEST_SLOT = 32 << 20
+"""Bytes. Larger copies are no faster."""
+Node = LazyMap | Reduction
+Rounds = dict[Node, int]
+"""For each node, how many reductions are finished before it is computed."""
+
+
+class HostUse(NamedTuple):
+    """What a pass asks of the host, in bytes."""
+
+    peak: int = 0
+    moved: int = 0
+    """To the host and back, together."""
+    sizes: frozenset[int] = frozenset()
+    """Those of the maps and cache entries that it parks."""
+
+
+class Parking:
+    """What one graph has on the host. The graph must run inside `transferring`."""
+
+    def __init__(self, graph: Graph, band_bytes: int) -> None:
+        self._graph = graph
+        self._band_bytes = band_bytes
+        self._transfers: Transfers | None = None
+        self._moved = 0
+        self._sizes: set[int] = set()
+        self._widest_row = 0
+        self._most_waiting_bytes = 0
+
+    @property
+    def device_bytes(self) -> int:
+        return staging_bytes(self._slot_bytes)
+
+    def host_use(self, cache_bytes: int) -> HostUse:
+        """`cache_bytes` are those of the cache entries that the pass holds on the host."""
+        peak = cache_bytes + self._most_waiting_bytes + staging_bytes(self._slot_bytes)
+        return HostUse(peak, self._moved, frozenset(self._sizes))
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        if not self._moved:
+            yield
+            return
+        try:
+            with Transfers(self._graph.device, self._slot_bytes) as self._transfers:
+                yield
+        finally:
+            self._transfers = None
+
+    def fetched(self, entry: Tensor) -> LazyMap:
+        """A cache entry that lies on the host, as a map."""
+        return self._uploading(entry.shape, entry.dtype, lambda start, stop: [entry[..., start:stop, :]])
+
+    def note_copy(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """A whole map of that shape will pass to or from the host."""
+        size = math.prod(shape) * dtype.itemsize
+        self._moved += size
+        self._sizes.add(size)
+        self._widest_row = max(self._widest_row, size // shape[-2])
+
+    def download(self, band: Tensor, destination: Tensor) -> None:
+        assert self._transfers is not None
+        self._transfers.download(band, destination)
+
+    def park_waiting_maps(self, nodes: Sequence[Node], larger_than: float) -> list[Output]:
+        """Rewrites the graph, of which only `nodes` are needed. Gives the outputs that download the parked maps."""
+        rounds = _rounds(nodes)
+        outputs = []
+        waiting_bytes = [0] * (max(rounds.values(), default=0) + 1)
+        for source, readers_by_round in _later_readers(rounds).items():
+            if source.operation is None or source.nbytes <= larger_than:
+                continue
+            stored = Progress(range(source.shape[-2]), done=0, held_from=0, row_bytes=source.row_bytes)
+            outputs.append(Output(source, functools.partial(self._store, stored)))
+            self.note_copy(source.shape, source.dtype)
+            last_round = max(readers_by_round)
+            for number, readers in readers_by_round.items():
+                rows = functools.partial(_stored_rows, stored, is_last_use=number == last_round)
+                upload = self._uploading(source.shape, source.dtype, rows)
+                self._graph.parked_sources[upload] = source
+                rounds[upload] = number
+                for reader in readers:
+                    reader.inputs = tuple((upload if x is source else x, field) for x, field in reader.inputs)
+            for number in range(rounds[source], last_round):
+                waiting_bytes[number] += source.nbytes
+        # Within a round, the maps that it reads for the last time shrink as those that it writes grow.
+        self._most_waiting_bytes = max(waiting_bytes)
+        self._graph.nodes[:] = sorted(rounds, key=lambda node: (rounds[node], node not in self._graph.parked_sources))
+        return outputs
+
+    @property
+    def _slot_bytes(self) -> int:
+        usual = min(self._band_bytes // 2, max(self._sizes, default=0))
+        return min(max(usual, self._widest_row), LARGEST_SLOT)
+
+    def _store(self, stored: Progress, band: Tensor, row: int) -> None:
+        stored.bands.append(torch.empty_like(band, device="cpu"))
+        stored.stops.append(row + band.shape[-2])
+        self.download(band, stored.bands[-1])
+
+    def _uploading(self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[int, int], list[Tensor]]) -> LazyMap:
+        """A map whose values come from the host, where `rows(start, stop)` gives them in consecutive pieces."""
+        device, channels_last = self._graph.device, self._graph.backend.channels_last
+
+        def upload(window: Window) -> Tensor:
+            assert self._transfers is not None
+            band_shape = (*shape[:-2], window.stop - window.start, shape[-1])
+            if channels_last:
+                band = empty_channels_last(band_shape, dtype, device)
+            else:
+                band = torch.empty(band_shape, dtype=dtype, device=device)
+            pieces = rows(window.start, window.stop)
+            for piece, place in zip(pieces, band.split([piece.shape[-2] for piece in pieces], -2)):
+                self._transfers.upload(piece, place)
+            return band
+
+        self.note_copy(shape, dtype)
+        return LazyMap(self._graph, tuple(shape), dtype, Operation(lambda: upload, lambda _: 0))
+
+
+def _stored_rows(stored: Progress, start: int, stop: int, is_last_use: bool) -> list[Tensor]:
+    pieces = stored.pieces(start, stop)
+    if is_last_use:
+        stored.drop_before(stop)
+    return pieces
+
+
+def _rounds(nodes: Sequence[Node]) -> Rounds:
+    """In the order of `nodes`. A round computes what its reduction needs, and the followers of what that reads."""
+    maps = [node for node in nodes if isinstance(node, LazyMap)]
+    reductions = [node for node in nodes if isinstance(node, Reduction)]
+    followers: dict[LazyMap, list[LazyMap]] = {}
+    for node in maps:
+        if node.shrinks_its_input:
+            followers.setdefault(node.inputs[0][0], []).append(node)
+    found: Rounds = {}
+    for number, reduction in enumerate(reductions):
+        found[reduction] = number
+        waiting = [reduction.source]
+        while waiting:
+            node = waiting.pop()
+            if node not in found:
+                found[node] = number
+                waiting += [other for x, _ in node.inputs for other in (x, *followers.get(x, ()))]
+    return {node: found.get(node, len(reductions)) for node in nodes}
+
+
+def _later_readers(rounds: Rounds) -> dict[LazyMap, dict[int, list[LazyMap]]]:
+    """For each map that has to wait: by round, the readers that come in later rounds than its own."""
+    found: dict[LazyMap, dict[int, list[LazyMap]]] = {}
+    for reader, number in rounds.items():
+        for source, _ in reader.inputs if isinstance(reader, LazyMap) else ():
+            if rounds[source] < number:
+                found.setdefault(source, {}).setdefault(number, []).append(reader)  # type: ignore[arg-type]
+    return found
