@@ -10,7 +10,7 @@ import torch
 
 from tests import fake_gpu
 
-from . import allocator, gradients, host, measure, memory, report, small_cards, speed, targets, traffic
+from . import allocator, gradients, host, measure, memory, regions, report, small_cards, speed, targets, traffic
 from .rows import SIMULATED, rows
 
 RUNNERS = {
@@ -25,6 +25,7 @@ RUNNERS = {
     "peaks": allocator.peaks,
     "card": small_cards.on_its_card,
     "gradients": gradients.within_budget,
+    "region": regions.share_of_work,
     "step": gradients.step,
     "calls": host.calls,
     "host": host.seconds,

@@ -19,16 +19,18 @@ def within_budget(row: Row, *_: Any) -> dict[str, Any]:
     """On CUDA in bfloat16. The peak leaves out the output and its gradient, as a budget does."""
     with allocator.model(row) as (vae, z):
         budget, peaks = f"{row.budget}GiB", []
-        grad = z.new_empty(vae.pixel_shape(z.shape))
+        grad = torch.empty(vae.pixel_shape(z.shape), device="meta")[(..., *(row.slices or ()))]
+        grad = z.new_empty(grad.shape)
         forward = measure.executed_flops(lambda: contenders.call(vae, "decode")(z))
 
         def both_passes() -> None:
-            peak, _ = peak_memory(lambda: vae.decode(z.requires_grad_(), max_memory=budget).backward(grad), z.device)
+            decode = functools.partial(vae.decode, z.requires_grad_(), max_memory=budget, region=row.slices)
+            peak, _ = peak_memory(lambda: decode().backward(grad), z.device)
             peaks.append(peak - grad.nbytes)
 
         both = measure.executed_flops(both_passes)
-        plan = vae.explain("decode", z.shape, budget, backward=True)
-        plain = vae.estimate_memory("decode", z.shape, 1 << 50, backward=True)
+        plan = vae.explain("decode", z.shape, budget, region=row.slices, backward=True)
+        plain = vae.estimate_memory("decode", z.shape, 1 << 50, region=row.slices, backward=True)
     return {"bytes": peaks[0], "plain_bytes": plain, "snapshots": plan.snapshots, "ratio": both / forward}
 
 

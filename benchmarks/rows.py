@@ -18,6 +18,12 @@ class Row(NamedTuple):
     batch: int = 1
     budget: int | None = None
     """In GiB."""
+    region: tuple[tuple[int, int], ...] = ()
+    """Its start and its stop on each axis."""
+
+    @property
+    def slices(self) -> tuple[slice, ...] | None:
+        return tuple(slice(*axis) for axis in self.region) or None
 
     @property
     def serving(self) -> bool:
@@ -28,6 +34,7 @@ class Row(NamedTuple):
     def key(self) -> str:
         size = "x".join(map(str, self.size)) + f"-batch{self.batch}" * (self.batch > 1)
         size += f"-in{self.budget}GiB" if self.budget else ""
+        size += "-part" + "x".join(str(stop - start) for start, stop in self.region) if self.region else ""
         return f"{self.section}/{self.model}/{self.task}/{size}"
 
 
@@ -91,7 +98,14 @@ GRADIENTS = [
         (FLUX, (1024, 1024), 9, 2.2),
     )
 ]
+GRADIENTS.append(Row("gradients", WAN21, "decode", (81, 720, 1280), 1, 1, 12, ((0, 81), (248, 472), (528, 752))))
 """The target is the most arithmetic of both passes through a frozen decoder, in forward passes."""
+REGIONS = [
+    Row("region", WAN21, "decode", (81, 480, 832), 0.3, region=((0, 81), (128, 352), (256, 480))),
+    Row("region", WAN21, "decode", (81, 480, 832), 0.1, region=((0, 5), (0, 480), (0, 832))),
+    Row("region", LTX2, "decode", (121, 704, 1280), 0.5, region=((0, 121), (0, 256), (0, 256))),
+]
+"""The target is the most arithmetic, as a share of the whole decode's."""
 PEAKS = [
     Row("peaks", model, task, size, 1)
     for model, task, size in (
@@ -139,6 +153,7 @@ SIMULATED = [
     Row("length", SEEDVR, "decode", (33, 1080, 1920), 1.05),
     UPSCALING,
     *GRADIENTS,
+    *REGIONS,
     *CALLS,
     *(row._replace(section="host", target=2) for row in CALLS),
     *TRAFFIC,

@@ -15,6 +15,7 @@ LESS_IS_BETTER = (
     "memory",
     "peaks",
     "card",
+    "region",
     "planning",
     "length",
     "gradients",

@@ -138,6 +138,9 @@ def rows(kinds):
             x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
             close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
             close(vae.decode(z, group=group, **options), vae.decode(z, **options))
+        z = latents(vae, 3, batch=1, latent=(5, 24)).to(DEVICE)
+        region = (*[slice(-2, None)] * (z.ndim - 4), slice(7, 12), slice(20, 31))
+        close(vae.decode(z, group=group, region=region), vae.decode(z)[(..., *region)])
         if kind in CAUSAL:
             z = latents(vae, latent=(5, 3)).to(DEVICE)
             head, cache = vae.decode_step(z[:, :, :3], {}, group=group)

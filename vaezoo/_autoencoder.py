@@ -21,6 +21,7 @@ from ._run.call import STEPS, Call
 from ._run.explain import Explanation
 from ._run.model import HALVES, Network
 from ._run.options import Extras, Options, SharedBudget, parse_bytes
+from ._run.region import restricted
 from ._run.thread_mode import ThreadMode
 from ._shapes import Shape
 
@@ -29,6 +30,7 @@ WRAPS = (None, "width", "height", "both")
 Budget = int | str | SharedBudget | None
 Device = torch.device | str | None
 Window = tuple[int, int] | None
+Region = Sequence[slice] | None
 Timestep = float | Sequence[float] | Tensor | None
 Generators = torch.Generator | Sequence[torch.Generator] | None
 Self = TypeVar("Self", bound="Autoencoder")
@@ -126,6 +128,7 @@ class Autoencoder(Network):
         z: Tensor,
         *,
         size: Sequence[int] | None = None,
+        region: Region = None,
         clamp: bool = True,
         max_memory: Budget = None,
         wrap: Wrap = None,
@@ -141,11 +144,15 @@ class Autoencoder(Network):
         Args:
             z: Raw latents.
             size: Crop to (H, W) or (T, H, W), to undo `pad=True`.
+            region: One slice, without a step, for each axis after the channels. The result and its gradients equal
+                those of `decode(z)[(..., *region)]`, but little more than that part is computed.
             clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
         extras = Extras(clamp, timestep, generator)
-        return self._pass("decode", z, self._latents(z), options, extras=extras, size=size)
+        if region is not None and size is not None:
+            raise UsageError("Pass either region= or size=, and not both. A region can crop as size does.")
+        return self._pass("decode", z, self._latents(z), options, extras=extras, size=size, region=region)
 
     @hidden_from_old_compilers
     def forward(
@@ -155,6 +162,7 @@ class Autoencoder(Network):
         generator: Generators = None,
         *,
         latents: Tensor | None = None,
+        region: Region = None,
         pad: bool = False,
         clamp: bool = True,
         max_memory: Budget = None,
@@ -171,13 +179,16 @@ class Autoencoder(Network):
             sample_posterior: Decode a sample instead of the mode.
             generator: For that sample.
             latents: Instead of `x`: decode these raw latents. The posterior is then None.
+            region: With `latents`, as for `decode`.
         """
         decoding: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
         decoding |= {"clamp": clamp, "output_device": output_device, "timestep": timestep, "generator": generator}
         if x is None and latents is not None:
-            return self._tied_to_encoder(Autoencoder.decode(self, latents, **decoding)), None
+            return self._tied_to_encoder(Autoencoder.decode(self, latents, region=region, **decoding)), None
         if x is None or latents is not None:
             raise UsageError("Pass either pixels or latents=, and not both.")
+        if region is not None:
+            raise UsageError("region= goes with latents=. To reconstruct a part of the pixels, crop them.")
         shared = self._shared_with_decoder(x, self._options(max_memory, wrap, group, None, window))
         posterior = self.encode(x, pad=pad, max_memory=shared or max_memory, wrap=wrap, group=group, window=window)
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
@@ -325,6 +336,7 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         window: Window = None,
+        region: Region = None,
         backward: bool = False,
     ) -> int:
         """The peak bytes of that call without gradients, above the weights, the input and the output.
@@ -336,7 +348,7 @@ class Autoencoder(Network):
         """
         with torch.no_grad():
             return self.explain(
-                direction, shape, max_memory, wrap=wrap, group=group, window=window, backward=backward
+                direction, shape, max_memory, wrap=wrap, group=group, window=window, region=region, backward=backward
             ).peak
 
     def explain(
@@ -348,15 +360,17 @@ class Autoencoder(Network):
         wrap: Wrap = None,
         group: Any = None,
         window: Window = None,
+        region: Region = None,
         backward: bool = False,
     ) -> Explanation:
         """How that call would run here, in this grad mode and with this backend, and why. It runs nothing.
 
         With `backward`, it is the plan of both passes, as for `estimate_memory`.
         """
-        return explain.explain(
-            self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window)), backward
-        )
+        call = self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
+        if region is not None and direction != "decode":
+            raise UsageError("region= is for decoding. To encode a part of the pixels, crop them.")
+        return explain.explain(self._in_region(call, tuple(shape), region), backward)
 
     def prepack(self: Self, enabled: bool = True) -> Self:
         """For serving: transform each convolution's weights for its kernel once, instead of in every call.
@@ -409,9 +423,11 @@ class Autoencoder(Network):
         *,
         extras: Extras,
         size: Sequence[int] | None = None,
+        region: Region = None,
     ) -> Tensor:
         """The raw output for `x`, which has or is to be padded to `shape`."""
         call, clip = self._clip_call(direction, x, shape, options, extras=extras, size=size, streams=False)
+        call = self._in_region(call, shape, region)
         y = passes.run(call, clip)[0] if options.window is None else temporal_tiles.run(call, clip)
         assert y is not None
         return y if clip is x else y.squeeze(2)
@@ -433,6 +449,14 @@ class Autoencoder(Network):
         if self.arch.has_frame_axis and x.ndim == 4:
             x, shape = x.unsqueeze(2), (*shape[:2], 1, *shape[2:])
         return self._call(direction, shape, options, x, extras=extras, size=tuple(size or ()), streams=streams), x
+
+    def _in_region(self, call: Call, latent_shape: Shape, region: Region) -> Call:
+        if region is None:
+            return call
+        pixel_shape = _shapes.output_shape(self.arch, call.request.timing, "decode", latent_shape, 0)
+        ranges = _shapes.checked_region(region, pixel_shape)
+        is_image_as_clip = call.request.is_clip and len(ranges) == 2
+        return restricted(call, (range(1), *ranges) if is_image_as_clip else ranges)
 
     def _call_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Call:
         if direction not in HALVES:

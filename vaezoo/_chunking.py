@@ -1,5 +1,6 @@
 """How a clip is cut into chunks in time, and how many frames each chunk gives."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
@@ -56,6 +57,13 @@ class Timing:
     def emitted(self, direction: Direction, frames: int, seen: int, ends: bool) -> int:
         """The frames that a call gives for `frames` more, after `seen`."""
         return self.total(direction, frames, not seen) if frames else 0
+
+    def for_first_frames(self, latent_frames: int, wanted: int) -> tuple[int, "Timing"]:
+        """To decode only the first `wanted` frames of a clip: how many of its latent frames to take, and the timing."""
+        for taken in itertools.accumulate(self.sizes("decode", latent_frames, first=True)):
+            if self.emitted("decode", taken, seen=0, ends=False) >= wanted:
+                return taken, self
+        return latent_frames, self
 
     def delay(self, direction: Direction) -> int:
         """The frames that a stream holds back until it ends."""

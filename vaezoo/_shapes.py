@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._arch import Arch
 from ._chunking import Direction, Timing
-from ._errors import InputTypeError, ShapeError
+from ._errors import InputTypeError, ShapeError, UsageError
 
 Shape = tuple[int, ...]
 
@@ -86,3 +86,24 @@ def checked_size(size: Sequence[int] | None, shape: Shape) -> Shape:
         if not isinstance(wanted, int | torch.SymInt) or not 0 < wanted <= available:
             raise ShapeError(f"size {tuple(size)} must lie within {shape[2:]}, which these latents decode to.")
     return tuple(size)
+
+
+def checked_region(region: object, shape: Shape) -> tuple[range, ...]:
+    """The indices that `region` takes of an output of `shape`, on each axis after the channels."""
+    axes = ("frames", "rows", "columns")[5 - len(shape) :]
+    if not isinstance(region, list | tuple) or not all(isinstance(part, slice) for part in region):
+        raise UsageError(f"region must be a tuple of slices, for the {', '.join(axes)}, not {region!r:.80}.")
+    if len(region) != len(axes):
+        raise ShapeError(f"region needs {len(axes)} slices here, for the {', '.join(axes)}, but has {len(region)}.")
+    found = []
+    for name, part, length in zip(axes, region, shape[2:]):
+        if part.step not in (None, 1):
+            raise UsageError(f"region takes no step, but the slice of its {name} is {part}.")
+        try:
+            start, stop, _ = part.indices(length)
+        except TypeError:
+            raise UsageError(f"region takes whole numbers, but the slice of its {name} is {part}.") from None
+        if start >= stop:
+            raise ShapeError(f"region is empty: {part} takes none of the {length} {name} that these latents decode to.")
+        found.append(range(start, stop))
+    return tuple(found)

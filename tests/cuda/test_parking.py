@@ -207,7 +207,9 @@ def test_a_host_with_too_little_memory_refuses_before_any_work(dry, leave_free, 
     used = host_memory._figures(host_memory.PROC / "self" / "status")["VmData"] * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (used + 2 * GIB, limit[1]))
     try:
-        with pytest.raises(vaezoo.BudgetError, match=r"needs [\d.]+ GiB of the host's memory, which has [\d.]+ GiB") as e:
+        with pytest.raises(
+            vaezoo.BudgetError, match=r"needs [\d.]+ GiB of the host's memory, which has [\d.]+ GiB"
+        ) as e:
             vae.decode(z)
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, limit)

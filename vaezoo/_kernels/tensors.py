@@ -88,11 +88,23 @@ def written(result: Tensor, out: Tensor | None) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
-def write_at(whole: Tensor, piece: Tensor, row: int = 0, sample: int = 0, frame: int = 0) -> None:
-    """Copy `piece` to that place. What falls outside `whole` is cropped."""
-    origin = (sample, 0, *[frame] * (piece.ndim - 4), row, 0)
-    target = whole[tuple(slice(at, at + size) for at, size in zip(origin, piece.shape))]
-    target.copy_(piece if piece.shape == target.shape else piece[tuple(slice(size) for size in target.shape)])
+def write_at(whole: Tensor, piece: Tensor, row: int) -> None:
+    """Copy `piece` to the rows of `whole` from `row` on."""
+    whole.narrow(-2, row, piece.shape[-2]).copy_(piece)
+
+
+def overlap(
+    piece: Sequence[int], whole: Sequence[int], position: Sequence[int]
+) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+    """For two shapes, of which `piece` begins at `position` in `whole`: the index of their common part in each."""
+    in_piece, in_whole = [], []
+    for piece_size, whole_size, start in zip(piece, whole, position):
+        first = min(max(start, 0), whole_size)
+        length = max(0, min(start + piece_size, whole_size) - first)
+        skipped = max(-start, 0)
+        in_piece.append(slice(skipped, skipped + length))
+        in_whole.append(slice(first, first + length))
+    return tuple(in_piece), tuple(in_whole)
 
 
 def to_bytes(pixels: Tensor) -> Tensor:

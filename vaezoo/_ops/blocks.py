@@ -16,6 +16,7 @@ from .._kernels.torch_private import hidden_from_old_compilers, is_transformed
 from . import scope
 from .calling import invoke
 from .maps import FeatureMap, computed, entering, graph_of, like
+from .narrowing import narrowed
 from .offloading import fetched, is_offloaded
 from .ordinary import LayerError, is_ordinary
 from .pending import Pending
@@ -52,6 +53,7 @@ class Chain(Block, nn.Sequential):
 
 def run(block: nn.Module, x: Any, *context: Any, **keywords: Any) -> Any:
     """`block(x, *context, **keywords)`. The result is a feature map of the kind of `x`, or that and a cache."""
+    x = narrowed(block, x)
     graph, ordinary = graph_of(x), is_ordinary(block, Block)
     if ordinary and not is_offloaded(block):
         return (block if isinstance(x, Tensor) else block.forward)(x, *context, **keywords)

@@ -17,6 +17,7 @@ from .._kernels.select import select
 from .._kernels.tensors import is_eager, join, to_channels_last
 from .._kernels.torch import padding
 from .._kernels.torch.padding import History
+from . import scope
 from .pending import Pass, Pending
 
 FeatureMap: TypeAlias = Tensor | LazyMap | Pending
@@ -96,7 +97,10 @@ def cast(x: FeatureMap, dtype: torch.dtype) -> FeatureMap:
 
 
 def constant(values: Tensor, beside: FeatureMap) -> FeatureMap:
-    """A tensor with as many rows as the map `beside`, as that kind of map."""
+    """A tensor with the sides that the map `beside` has in a call without a region, as that kind of map."""
+    narrowing = scope.current().narrowing
+    if narrowing is not None and values.numel():
+        values = narrowing.of_constant(values, beside)
     graph = graph_of(beside)
     return like(beside, values if graph is None else LazyMap(graph, tuple(values.shape), values.dtype, tensor=values))
 

@@ -3,11 +3,24 @@
 import contextlib
 import contextvars
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
+from torch import Tensor, nn
 
 from .witness import Witness
+
+if TYPE_CHECKING:
+    from .maps import FeatureMap
+
+
+class Narrowing(Protocol):
+    """Cuts maps down to what a region of the output needs. See `narrowing.py`."""
+
+    def of_input(self, module: nn.Module, x: "FeatureMap") -> "FeatureMap": ...
+
+    def of_constant(self, values: Tensor, beside: "FeatureMap") -> Tensor:
+        """The part of the whole map `values` that lies where `beside` does."""
 
 
 class Scope(NamedTuple):
@@ -19,6 +32,7 @@ class Scope(NamedTuple):
     """Watches other people's code, if the backward pass will run that code again."""
     is_rerun: bool = False
     """True while the backward pass runs a part of the forward pass again."""
+    narrowing: Narrowing | None = None
 
 
 _DEFAULT = Scope()

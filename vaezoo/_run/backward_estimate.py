@@ -99,7 +99,7 @@ def of_recording(call: Call, plan: Plan) -> RecordedCost:
         recorded += cost.recorded
     if len(outlines) > 1:
         # Autograd joins the chunks' outputs, and gives each chunk's input a gradient of the whole input's size.
-        ends = math.prod(request.output_shape(request.output_frames)) + math.prod(request.shape)
+        ends = math.prod(request.result_shape(request.output_frames)) + math.prod(request.shape)
         peak += ends * request.dtype.itemsize + counter.weight_bytes(trainable_only=True)
     return RecordedCost(estimate.with_margin(recorded, MARGIN), estimate.with_margin(peak, MARGIN))
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from .._bands.graph import LazyMap
 from .._cache import Cache
 from .._chunking import Chunk
-from .._ops import FeatureMap, mapped
+from .._ops import FeatureMap, mapped, scope
 from .._ops.maps import computed, entering
+from .._ops.narrowing import Cuts
 from .request import Request
 from .snapshot import ModuleSnapshot
 from .survey import Survey
@@ -43,6 +44,14 @@ class Call(NamedTuple):
     def survey(self) -> Survey:
         return self.layers.survey
 
+    @property
+    def wanted_pixels(self) -> tuple[range, ...] | None:
+        """For a model that is defined on tiles: a region's rows and columns. It may leave out the other tiles."""
+        request = self.request
+        if not (request.origin and request.arch.tiled) or self.is_traced or not self.survey.may_choose_chunks:
+            return None
+        return tuple(range(start, start + size) for start, size in zip(request.origin[-2:], request.size[-2:]))
+
     def step(
         self, x: Map, cache: Cache | None, chunk: Chunk, *, compiled: bool = False, tiles: int | None = None
     ) -> tuple[Map | None, Cache | None]:
@@ -55,10 +64,14 @@ class Call(NamedTuple):
         if self.request.arch.tiled:
             keywords["settings"] = self.request.settings
             keywords["tiles"] = tiles
+            keywords["wanted_pixels"] = self.wanted_pixels
         steps = self.model._compiled_steps if compiled else STEPS
         assert steps is not None
-        result = steps[self.request.direction](self.model, self.request.clamp, x, cache, **keywords)
-        return cast("tuple[Map | None, Cache | None]", result)
+        step = steps[self.request.direction]
+        if self.request.crops:
+            cuts = Cuts({self.model.get_submodule(path): box for path, box in self.request.crops})
+            step = scope.entered(scope.current()._replace(narrowing=cuts))(step)
+        return cast("tuple[Map | None, Cache | None]", step(self.model, self.request.clamp, x, cache, **keywords))
 
     def with_request(self, **changes: Hashable) -> "Call":
         return self._replace(request=replace(self.request, **changes))  # type: ignore[arg-type]

@@ -120,6 +120,8 @@ def for_counting(request: Request, plan: Plan) -> Request:
     """The request of one group of samples, without what changes no count, so that equal counts are shared."""
     samples = min(plan.samples or request.batch, request.batch)
     options = request.options._replace(max_memory=None, saved_activation_limit=math.inf)
+    if plan.bands is None and not request.arch.tiled:  # Bands and tiles depend on where a region lies.
+        request = request.at_the_corner()
     return replace(request.of_samples(samples), options=options, streams=False)
 
 

@@ -123,6 +123,8 @@ def _tape_key(call: Call, plan: Plan, chunk: Chunk, inputs: list[Tensor]) -> Has
         select.environment(request.device),
         request.settings,
         request.clamp,
+        request.crops,
+        call.wanted_pixels,
         plan.tiles,
         plan.keeps_weights,
         chunk.flush_lookahead,

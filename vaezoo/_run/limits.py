@@ -55,7 +55,7 @@ def _output_bytes(request: Request) -> int:
     frames = request.output_frames
     if request.streams:
         frames = min(frames, request.most_frames(request.chunks(1)))
-    return math.prod(request.output_shape(frames)) * request.output_dtype.itemsize
+    return math.prod(request.result_shape(frames)) * request.output_dtype.itemsize
 
 
 def too_small(budget: int, minimum: int, request: Request, backward: bool = False) -> BudgetError:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import PrecisionError
 from .._kernels import devices
-from .._kernels.tensors import is_eager, is_traced, may_overwrite, to_bytes, write_at
+from .._kernels.tensors import is_eager, is_traced, may_overwrite, overlap, to_bytes
 from .._shapes import Shape
 from .call import Call
 from .request import Request
@@ -19,7 +19,7 @@ Write = Callable[[Tensor, int], None]
 
 
 class Output:
-    """One result, cropped to `frames` and the caller's size, in the caller's dtype and on the caller's device.
+    """One result, cropped to `frames` and the caller's size or region, in the caller's dtype and on their device.
 
     If the result `has_several_parts`, they are written into one buffer, unless autograd or a tracer has to follow them.
     """
@@ -57,8 +57,10 @@ class Output:
         """Takes the next chunk's whole output."""
         if self._has_several_parts and may_overwrite(y):
             self.place(y.shape, y.dtype)(y, 0)
-        else:
-            self._parts[-1].append(self._converted(y).to(self._request.options.output_device or y.device))
+            return
+        if self._request.origin:
+            y = self._within_region(y)
+        self._parts[-1].append(self._converted(y).to(self._request.options.output_device or y.device))
 
     def result(self, x: Tensor) -> Tensor | None:
         """The result, or None if no chunk gave frames. The input `x` is only looked at to explain a NaN."""
@@ -84,7 +86,15 @@ class Output:
         )
 
     def _write(self, buffer: Tensor, sample: int, frame: int, band: Tensor, row: int) -> None:
-        write_at(buffer, self._converted(band), row, sample, frame)
+        position = position_in_result(self._request, sample=sample, frame=frame, row=row)
+        in_band, in_buffer = overlap(band.shape, buffer.shape, position)
+        place = buffer[in_buffer]
+        place.copy_(self._converted(band if band.shape == place.shape else band[in_band]))
+
+    def _within_region(self, y: Tensor) -> Tensor:
+        position = position_in_result(self._request, frame=self._next_frame)
+        self._next_frame += frame_count(y)
+        return y[overlap(y.shape, (*y.shape[:2], *self._request.size), position)[0]]
 
     def _converted(self, y: Tensor) -> Tensor:
         dtype = self._request.options.output_dtype
@@ -127,6 +137,14 @@ class Output:
     def _is_training(self) -> bool:
         half = next(iter(self._call.layers.roots.values()))
         return self._request.gradients == "needed" and half.training
+
+
+def position_in_result(request: Request, *, sample: int = 0, frame: int = 0, row: int = 0) -> Shape:
+    """For a piece that begins there in what the network gives: where it begins on each axis of the result."""
+    position = [frame, row, 0] if request.is_clip else [row, 0]
+    if request.origin:
+        position = [at - origin for at, origin in zip(position, request.origin)]
+    return sample, 0, *position
 
 
 def without_frames(request: Request) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._arch import Arch
 from .._chunking import Chunk, Direction, Timing
 from .._kernels.select import Selection
+from .._ops.narrowing import Box
 from .._shapes import Shape
 from .options import Options
 
@@ -60,6 +61,10 @@ class Request:
     """True if the pass may keep maps and its cache in the host's memory."""
     parked_entries: tuple[str, ...] = ()
     """The keys of those entries in `cache` that lie on the host, and not on the device."""
+    origin: Shape = ()
+    """With a region: where on each axis of `size` it begins in what the network gives."""
+    crops: tuple[tuple[str, Box], ...] = ()
+    """With a region: by path, what some modules get of their input."""
 
     @property
     def batch(self) -> int:
@@ -102,6 +107,11 @@ class Request:
         time = [frames] if self.is_clip else []
         return self.shape[0], self.output_channels, *time, *(side * scale for side in self.latent_sides)
 
+    def result_shape(self, frames: int) -> Shape:
+        """As `output_shape`, but with a region only its sides."""
+        shape = self.output_shape(frames)
+        return (*shape[:-2], *self.size[-2:]) if self.origin else shape
+
     def chunks(self, span: int) -> list[Chunk]:
         frames = self.shape[2] if self.is_clip else 1
         return self.timing.chunks(self.direction, frames, self.starts, span, self.ends)
@@ -140,6 +150,11 @@ class Request:
 
     def without_group(self) -> "Request":
         return replace(self, options=self.options._replace(group=None))
+
+    def at_the_corner(self) -> "Request":
+        """The request for a region of the same size that begins at the first frame, row and column."""
+        crops = tuple((path, box._replace(start=(0, 0))) for path, box in self.crops)
+        return replace(self, origin=(0,) * len(self.origin), crops=crops)
 
     def with_budget(self, max_memory: int | None) -> "Request":
         return replace(self, options=self.options._replace(max_memory=max_memory))

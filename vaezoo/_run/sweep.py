@@ -20,11 +20,13 @@ from .._chunking import Chunk
 from .._errors import RerunError, UsageError, cannot_rerun
 from .._kernels import torch_private
 from .._kernels.devices import RandomState
+from .._kernels.tensors import overlap
 from .._ops.witness import Witness
 from . import backward, backward_plans, execute, limits, rerun
 from .cache_snapshots import CacheSnapshots
 from .call import Call
 from .execute import Result
+from .output import position_in_result
 from .request import BackwardPlan, Plan
 from .schedule import borders_to_keep
 from .thread_mode import ThreadMode
@@ -371,22 +373,26 @@ class _OutputGrads:
         self._grad = None if grad is None else grad[samples]
         self._sample = None if piece.output_sample is None else piece.output_sample[samples]
         self._has_several_chunks = chunk_count > 1
+        self._request = piece.call.request
         self._frames_left = piece.call.request.emitted_frames
 
     def for_chunk(self, y: Tensor) -> Tensor | None:
         grad, sample = self._grad, self._sample
         if grad is None or sample is None:
             return None
+        first_frame = 0
         if self._has_several_chunks:
-            frames = slice(self._frames_left - y.shape[2], self._frames_left)
-            self._frames_left = frames.start
-            grad, sample = grad[:, :, frames], sample[:, :, frames]
-        after_cropping = tuple(slice(size) for size in grad.shape)
-        rerun.check_output(y[after_cropping], sample)
+            self._frames_left -= y.shape[2]
+            first_frame = self._frames_left
+        in_chunk, in_result = overlap(y.shape, grad.shape, position_in_result(self._request, frame=first_frame))
+        grad = grad[in_result]
+        if not grad.numel():
+            return None
+        rerun.check_output(y[in_chunk], sample[:, :, in_result[2]] if y.ndim == 5 else sample)
         if grad.shape == y.shape:
             return grad.to(y)
         whole = torch.zeros_like(y)
-        whole[after_cropping] = grad
+        whole[in_chunk] = grad
         return whole
 
 

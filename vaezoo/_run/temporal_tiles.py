@@ -118,7 +118,11 @@ def blended(before: Tensor, tile: Tensor, extent: int, axis: int, grain: int = 1
 def run(call: Call, x: Tensor) -> Tensor | None:
     tiles = TemporalTiles.of(call)
     output = Output(call, call.request.output_frames, has_several_parts=True)
-    for y, _ in run_windows(call, x, tiles.windows(call.request.shape[2])):
+    windows = tiles.windows(call.request.shape[2])
+    if call.request.origin:  # The first window gives one frame more than the others.
+        last_frame = call.request.origin[0] + call.request.size[0] - 1
+        windows = windows[: max(1, math.ceil(last_frame / tiles.keep))]
+    for y, _ in run_windows(call, x, windows):
         with torch.set_grad_enabled(y.requires_grad):
             output.add(y)
         del y
@@ -197,6 +201,7 @@ def _of_window(call: Call, tiles: TemporalTiles, frames: int) -> Call:
         given_shape=(*request.shape[:2], min(frames, request.given_shape[2]), *request.given_shape[3:]),
         emitted_frames=request.timing.total(request.direction, frames),
         size=(),
+        origin=(),
         options=options,
         starts=True,
         ends=True,

@@ -33,7 +33,7 @@ from ..._ops.blocks import recompute
 from ..._ops.maps import computed
 from ..._run.temporal_tiles import blended
 from ..framewise import Downsample, Stage
-from .tiles import Tiles, over_tiles
+from .tiles import Pixels, Tiles, over_tiles
 from .timing import CLIP, CLIP_LATENTS, TAIL, TAIL_LATENTS, WINDOW
 from .transformer import Decoder
 
@@ -117,6 +117,7 @@ class H3(Autoencoder):
         settings: Settings,
         tiles: int | None = None,
         flush_lookahead: int | None = None,
+        wanted_pixels: Pixels = None,
         **_: Any,
     ) -> Carried:
         """One window. It gives a clip, and with `flush_lookahead` also the frames that no later window will share."""
@@ -124,7 +125,7 @@ class H3(Autoencoder):
 
         def decoded(latents: FeatureMap, wanted: list[range] | None = None) -> FeatureMap:
             network = functools.partial(self._decode_tiles, wanted=wanted)
-            return computed(self._over_tiles("decode", network, latents, settings, tiles))
+            return computed(self._over_tiles("decode", network, latents, settings, tiles, wanted_pixels))
 
         if not self.arch.takes_clips:
             y = decoded(z)
@@ -162,7 +163,13 @@ class H3(Autoencoder):
         return concat([section(y, 2, frames.start, frames.stop) for frames in wanted], 2)
 
     def _over_tiles(
-        self, direction: Direction, network: Callable[[Any], Any], x: FeatureMap, settings: Settings, tiles: int | None
+        self,
+        direction: Direction,
+        network: Callable[[Any], Any],
+        x: FeatureMap,
+        settings: Settings,
+        tiles: int | None,
+        wanted_pixels: Pixels = None,
     ) -> FeatureMap:
         """Without a number of `tiles` for a batch, autograd or a tracer follows the pass."""
         arch, half = self.arch, self.encoder if direction == "encode" else self.decoder
@@ -177,7 +184,9 @@ class H3(Autoencoder):
             * (arch.block_out_channels[0] if direction == "encode" else per_token)
         )
         at_once = max(1, min(tiles or 1 << 30, int((2**31 - 1) / (1.02 * widest))))  # Kernels index with 32 bits.
-        return over_tiles(network, x, settings.tiles, arch.spatial_factor, direction == "encode", at_once)
+        return over_tiles(
+            network, x, settings.tiles, arch.spatial_factor, direction == "encode", at_once, wanted_pixels
+        )
 
 
 def _recomputed(network: Callable[[Any], Any], x: Any) -> Any:

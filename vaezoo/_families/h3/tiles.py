@@ -1,7 +1,7 @@
 """H3 is defined on overlapping tiles. They all have one size, so they run as a batch, and are then blended."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ from ..._errors import UsageError
 from ..._ops import FeatureMap
 from ..._ops.maps import computed, entering, graph_of
 from ..._run.temporal_tiles import blended
+
+Pixels = tuple[range, ...] | None
+"""Rows and columns of the output. None stands for all."""
 
 
 class Tiles(NamedTuple):
@@ -40,9 +43,18 @@ class Tiles(NamedTuple):
 
 
 def over_tiles(
-    network: Callable[[Any], Any], x: FeatureMap, tiles: Tiles, factor: int, encodes: bool, at_once: int
+    network: Callable[[Any], Any],
+    x: FeatureMap,
+    tiles: Tiles,
+    factor: int,
+    encodes: bool,
+    at_once: int,
+    wanted: Pixels = None,
 ) -> FeatureMap:
-    """`network` on the tiles of `x`, `at_once` of them in a batch. `factor` is the pixels for each latent."""
+    """`network` on the tiles of `x`, `at_once` of them in a batch. `factor` is the pixels for each latent.
+
+    A tile changes no pixel outside itself. So the tiles that have none of the `wanted` ones are left as zeros.
+    """
     source, (given, gives) = computed(x), (factor, 1) if encodes else (1, factor)
     latents = [side // given for side in x.shape[-2:]]
     rows, columns = (tiles.starts(axis, side, factor) for axis, side in enumerate(latents))
@@ -50,32 +62,57 @@ def over_tiles(
     corners = [(top, left) for top in rows for left in columns]
     if len(corners) == 1:
         return network(x)
+    needed = [corner for corner in corners if _touches(wanted, corner, (height, width), gives)]
     if (graph := graph_of(x)) is not None:
-        count = min(at_once, len(corners))
+        count = min(at_once, len(needed))
         shape = (count * x.shape[0], *x.shape[1:-2], height * given, width * given)
         return _counted(
             network, LazyMap(graph, shape, x.dtype), x, count, len(columns), latents[0] * gives, latents[1] * gives
         )
+    parts = [source[..., t * given : (t + height) * given, u * given : (u + width) * given] for t, u in needed]
+    results = _with_zeros(_in_batches(network, parts, at_once), [corner in needed for corner in corners])
     above: list[Any] = [None] * len(columns)
     strips: list[Tensor] = []
     strip: list[Tensor] = []
     beside = source
-    for first in range(0, len(corners), at_once):
-        batch = corners[first : first + at_once]
-        parts = [source[..., t * given : (t + height) * given, u * given : (u + width) * given] for t, u in batch]
-        for number, tile in enumerate(computed(network(entering(torch.cat(parts)))).split(len(source)), first):
-            i, j = divmod(number, len(columns))
-            # A tile is blended with its neighbours as the network gave them, and gives way where the next one starts.
-            y = blended(above[j], tile, (rows[i - 1] + height - rows[i]) * gives, -2) if i else tile
-            y = blended(beside, y, (columns[j - 1] + width - columns[j]) * gives, -1) if j else y
-            down, across = (
-                _share(starts, k, size) * gives for starts, k, size in ((rows, i, height), (columns, j, width))
-            )
-            strip.append(y[..., :down, :across])
-            above[j] = beside = tile
-            if j == len(columns) - 1:
-                strips, strip = [*strips, torch.cat(strip, -1)], []
+    for number, tile in enumerate(results):
+        i, j = divmod(number, len(columns))
+        # A tile is blended with its neighbours as the network gave them, and gives way where the next one starts.
+        y = blended(above[j], tile, (rows[i - 1] + height - rows[i]) * gives, -2) if i else tile
+        y = blended(beside, y, (columns[j - 1] + width - columns[j]) * gives, -1) if j else y
+        down, across = (_share(starts, k, size) * gives for starts, k, size in ((rows, i, height), (columns, j, width)))
+        strip.append(y[..., :down, :across])
+        above[j] = beside = tile
+        if j == len(columns) - 1:
+            strips, strip = [*strips, torch.cat(strip, -1)], []
     return torch.cat(strips, -2)
+
+
+def _touches(wanted: Pixels, corner: Sequence[int], size: Sequence[int], factor: int) -> bool:
+    """Whether a tile has any of the `wanted` pixels. Its `corner` and its `size` are in latents."""
+    if wanted is None:
+        return True
+    axes = zip(wanted, corner, size)
+    return all(start * factor < pixels.stop and pixels.start < (start + side) * factor for pixels, start, side in axes)
+
+
+def _in_batches(network: Callable[[Any], Any], tiles: list[Tensor], at_once: int) -> Iterator[Tensor]:
+    for first in range(0, len(tiles), at_once):
+        yield from computed(network(entering(torch.cat(tiles[first : first + at_once])))).split(len(tiles[0]))
+
+
+def _with_zeros(results: Iterator[Tensor], are_computed: list[bool]) -> Iterator[Tensor]:
+    """One tile for each of `are_computed`: the next of `results`, or else zeros of that shape."""
+    if all(are_computed):
+        yield from results
+        return
+    first = [next(results)]
+    zeros = first[0].new_zeros(()).expand(first[0].shape)
+    for is_computed in are_computed:
+        if not is_computed:
+            yield zeros
+        else:
+            yield first.pop() if first else next(results)
 
 
 def _share(starts: list[int], index: int, size: int) -> int:

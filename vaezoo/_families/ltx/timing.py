@@ -1,8 +1,8 @@
 """How a decoder that looks ahead is cut into chunks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..._chunking import Causal, Chunk, Direction
+from ..._chunking import Causal, Chunk, Direction, Timing
 from ..._errors import UsageError
 
 TO_THE_END = 1 << 30
@@ -21,6 +21,8 @@ class Lookahead(Causal):
     decoder_delay: int = 0
     centred_encoder: bool = False
     """No published model has one. It takes a clip as one chunk."""
+    last_flush: int = TO_THE_END
+    """The last chunk's `flush_lookahead`. A multiple of `factor` below the delay gives that many of the late frames."""
     span = 4  # The weights of the widest layers outweigh the activations of a single latent frame.
 
     def span_on_accelerators(self, direction: Direction) -> int:
@@ -33,10 +35,11 @@ class Lookahead(Causal):
         if not self.delay(direction):
             return chunks
         if ends and first and len(chunks) == 1:
-            return [chunks[0]._replace(flush_lookahead=TO_THE_END)]
+            return [chunks[0]._replace(flush_lookahead=self.last_flush)]
         step = span * self.factor
         chunks = [chunk._replace(last=False, flush_lookahead=0) for chunk in chunks]
-        chunks += [Chunk(frames, 0, False, False, n) for n in range(step, self.decoder_delay + step, step) if ends]
+        flushes = range(step, min(self.decoder_delay, self.last_flush) + step, step) if ends else ()
+        chunks += [Chunk(frames, 0, False, False, min(flush, self.last_flush)) for flush in flushes]
         chunks[0] = chunks[0]._replace(first=True)
         return [*chunks[:-1], chunks[-1]._replace(last=True)]
 
@@ -46,11 +49,16 @@ class Lookahead(Causal):
     def emitted(self, direction: Direction, frames: int, seen: int, ends: bool) -> int:
         if not (delay := self.delay(direction)):
             return super().emitted(direction, frames, seen, ends)
-        before, after = (
-            self.total(direction, seen) - delay,
-            self.total(direction, seen + frames) - (0 if ends else delay),
-        )
+        held_back = max(0, delay - self.last_flush) if ends else delay
+        before = self.total(direction, seen) - delay
+        after = self.total(direction, seen + frames) - held_back
         return max(after, 0) - max(before, 0)
+
+    def for_first_frames(self, latent_frames: int, wanted: int) -> tuple[int, Timing]:
+        taken, _ = super().for_first_frames(latent_frames, wanted)
+        missing = max(0, wanted + self.decoder_delay - self.total("decode", taken))
+        flush = missing + -missing % self.factor
+        return taken, replace(self, last_flush=flush) if flush < self.decoder_delay else self
 
     def usable(self, direction: Direction, frames: int, first: bool, ends: bool = False) -> int:
         if direction == "encode" and self.centred_encoder:

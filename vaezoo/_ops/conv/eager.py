@@ -15,6 +15,7 @@ from .. import packing, weights
 from ..cells import Cell, unfold
 from ..linear import is_readable
 from ..maps import FeatureMap, backend_of, cast, computed, graph_of, is_dry
+from ..narrowing import narrowed
 from ..offloading import is_offloaded
 from ..ordinary import adapters_of, base_of, declared_weight, is_ordinary
 from ..pending import Pending
@@ -42,6 +43,7 @@ def conv(
     """
     if layer is None or (pad == (0, 0) and not upsample and is_ordinary(layer, nn.Identity)):
         return x
+    x = narrowed(layer, x)
     base, extra = base_of(layer), (*pad, *pad)
     if upsample and has_known_geometry(base) and (not _merges_upsampling(base, pad) or _outweighs(base, x)):
         x, upsample = unfold(x, Cell(space=2), x.shape[1]), False
