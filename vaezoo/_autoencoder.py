@@ -370,6 +370,8 @@ class Autoencoder(Network):
         call = self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
         if region is not None and direction != "decode":
             raise UsageError("region= is for decoding. To encode a part of the pixels, crop them.")
+        if backward:
+            call = call.with_request(gradients="needed")
         return explain.explain(self._in_region(call, tuple(shape), region), backward)
 
     def prepack(self: Self, enabled: bool = True) -> Self:

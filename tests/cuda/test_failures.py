@@ -88,7 +88,7 @@ def test_the_second_attempt_has_the_memory_of_the_first(simulator, dry, leave_fr
 def test_a_call_that_no_plan_fits_raises_the_devices_error(dry, leave_free):
     vae = published(rows.FLUX)
     z = latents_of(vae, 1024, 1024)
-    leave_free(GIB // 4)
+    leave_free(GIB // 32)
     with pytest.raises(torch.OutOfMemoryError):
         vae.decode(z)
 

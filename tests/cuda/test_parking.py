@@ -1,32 +1,42 @@
 """Calls that keep their cache and their waiting maps in the host's memory."""
 
 import copy
+import logging
 import resource
+import types
 
 import pytest
+import safetensors.torch
 import torch
 
 import vaezoo
+import vaezoo.comfyui
 from benchmarks import rows
+from tests.comfyui import stand_in
 from tests.cuda.test_memory import GIB, latents_of, published, working_memory
+from tests.hosts.laws import Host
+from tests.hosts.small_hosts import Wan, new_slots, stream
+from tests.swap_in.pairs import pair
 from tests.zoo import (
+    CAUSAL,
     both_ways,
     call,
     close,
-    every_causal,
     input_for,
     latents,
     least,
     lengthened,
     noise,
     on,
+    published_as,
     settled,
     small,
 )
+from vaezoo._bands import parking
 from vaezoo._kernels import host_memory
 from vaezoo._kernels.transfers import SLOTS, Transfers
 from vaezoo._measure import peak_memory
-from vaezoo._run import band_plans, forward_plans
+from vaezoo._run import band_plans, forward_plans, plan
 from vaezoo._run.options import Options
 from vaezoo._run.plan import least_budget
 
@@ -36,14 +46,16 @@ with_something_to_park = on("kl", "wan", "wan22", "cogvideox", "dc", "ltx", "hun
 @pytest.fixture
 def always_parking(monkeypatch):
     """Every pass without gradients parks all that it can, in bands of a few rows."""
+    settings = types.SimpleNamespace(band_bytes=16 << 10)
 
-    def plan(call, room, like=None):
+    def parked(call, room, like=None):
         if like is not None:
             return band_plans.fastest_within(call, room, like, "a test")
         thickest = band_plans._candidates(call, "a test", None, cuts_freely=False)[0]
-        return thickest.with_bands(parks_above=0, band_bytes=16 << 10)
+        return thickest.with_bands(parks_above=0, band_bytes=settings.band_bytes)
 
-    monkeypatch.setattr(forward_plans, "fastest_within", plan)
+    monkeypatch.setattr(forward_plans, "fastest_within", parked)
+    return settings
 
 
 @pytest.fixture
@@ -91,7 +103,9 @@ def test_parking_changes_no_value(kind, direction, quick_backend, always_parking
 
 
 @on("kl", "wan")
-def test_parking_through_triton_gives_the_cpus_values(kind, always_parking, no_grad):
+def test_parking_through_triton_gives_the_cpus_values(kind, always_parking, monkeypatch, no_grad):
+    monkeypatch.setattr(parking, "FEW_PARTS", 0)
+    always_parking.band_bytes = 0
     cpu = least(kind)
     gpu, z = copy.deepcopy(cpu).cuda(), latents(cpu, 3, batch=1, latent=(4, 2))
     assert gpu.explain("decode", z.shape).backend == "triton"
@@ -100,11 +114,19 @@ def test_parking_through_triton_gives_the_cpus_values(kind, always_parking, no_g
         close(y.cpu(), cpu.decode(z, wrap="width"), 1e-4)
 
 
-@every_causal
+@on("kl", "dc", "wan")
+def test_a_region_is_cut_from_parked_maps(kind, quick_backend, always_parking, no_grad):
+    vae = small(kind).cuda()
+    z = latents(vae, 3, batch=2, latent=(12, 3)).cuda()
+    region = (*[slice(2, 6)] * (z.ndim - 4), slice(30, 37), slice(3, 9))
+    y = vae.decode(z, region=region)
+    with torch.enable_grad():
+        close(y, vae.decode(z)[(..., *region)], 1e-4)
+
+
+@on(*(kind for kind in CAUSAL if kind != "h3"))  # A model that is defined on tiles has no bands.
 def test_steps_hand_their_cache_back_on_the_host_and_leave_the_callers_alone(kind, quick_backend, always_parking):
     vae = small(kind).cuda()
-    if vae.arch.tiled:
-        pytest.skip("A model that is defined on tiles has no bands.")
     chunks = [latents(vae, n, batch=1, latent=(3, 2), seed=n).cuda() for n in (settled(vae), lengthened(vae, 2, False))]
     with torch.no_grad():
         first, cache = vae.decode_step(chunks[0], {})
@@ -132,8 +154,6 @@ def test_gradients_reach_a_cache_on_the_host(options, quick_backend):
 
 
 def test_steps_that_park_have_gradients(quick_backend, monkeypatch, always_parking):
-    from vaezoo._run import plan
-
     vae = least("wan").cuda().requires_grad_(False)
     z = latents(vae, 3, batch=1, latent=(2, 2)).cuda().requires_grad_()
     expected = torch.autograd.grad(vae.decode(z).square().sum(), z)[0]
@@ -160,13 +180,13 @@ def test_a_budget_below_the_devices_least_gives_the_plain_values(quick_backend, 
 def test_explain_tells_the_hosts_memory_and_the_bytes_that_move(name, size, budget, simulator, dry):
     vae = published(name)
     z = latents_of(vae, *size)
-    plan = vae.explain("decode", z.shape, budget)
-    assert "host memory" in str(plan)
-    assert working_memory(lambda: vae.decode(z, max_memory=budget)) <= plan.peak <= budget
+    told = vae.explain("decode", z.shape, budget)
+    assert "host memory" in str(told)
+    assert working_memory(lambda: vae.decode(z, max_memory=budget)) <= told.peak <= budget
     before = simulator.transferred()
     host_peak = peak_memory(lambda: vae.decode(z, max_memory=budget), "cpu")[0]
-    assert simulator.transferred() - before == pytest.approx(plan.bytes_moved, rel=1e-3)
-    assert 0.4 * plan.host_memory < host_peak <= plan.host_memory
+    assert simulator.transferred() - before == pytest.approx(told.bytes_moved, rel=1e-3)
+    assert 0.4 * told.host_memory < host_peak <= told.host_memory
 
 
 def test_more_room_moves_fewer_bytes(dry):
@@ -229,3 +249,46 @@ def test_a_captured_call_does_not_park(dry):
     vae = published(rows.FLUX)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(vaezoo.BudgetError):
         vae.explain("decode", (1, 16, 128, 128), GIB // 2)
+
+
+def test_a_model_with_trainable_weights_parks_outside_no_grad(dry, leave_free):
+    vae = published(rows.FLUX).requires_grad_()
+    z = latents_of(vae, 1024, 1024)
+    leave_free(GIB * 0.6)
+    assert vae.explain("decode", z.shape).host_memory
+    assert vae.decode(z).requires_grad
+
+
+def test_the_swap_in_and_a_swapped_stream_park(quick_backend, always_parking, no_grad):
+    ours, theirs = pair("wan")
+    z = latents(ours, 3, batch=1, latent=(3, 2))
+    expected = theirs.decode(z).sample
+    ours.cuda()
+    close(ours.decode(z.cuda()).sample.cpu(), expected, 1e-4)
+    stock, host = (obj.model.cuda() for obj in Host(Wan, ()).pair())
+    slots = new_slots()
+    z = noise(1, 4, 3, 3, 2).cuda()
+    close(stream(host.decoder, z.split(1, 2), slots), stream(stock.decoder, z.split(1, 2), new_slots()), 1e-4)
+    assert places(slots[0]) == {"cpu"}
+
+
+def test_the_node_parks_under_a_low_ceiling_and_hands_back_if_the_host_is_full(monkeypatch, quick_backend, tmp_path):
+    warnings = []
+    monkeypatch.setattr(logging.getLogger("vaezoo"), "warning", lambda _, reason: warnings.append(reason))
+    comfy, path = stand_in.install(monkeypatch), tmp_path / "vae.safetensors"
+    vae = small("kl", block_out_channels=(32, 32, 32), norm_num_groups=32)
+    with published_as("sd15-vae", vae):
+        vaezoo.save(vae, path, "comfyui")
+    z = latents(vae, batch=1, latent=(64, 8))
+    on_device = least_without_the_host(vae.cuda(), "decode", z.shape)
+    with safetensors.safe_open(path, "pt") as file, torch.inference_mode():
+        stock = comfy.sd.VAE(sd=safetensors.torch.load_file(path), metadata=file.metadata())
+        expected = stock.decode(z)
+        stock.device = stock.patcher.load_device = torch.device("cuda", 0)
+        assert vaezoo.comfyui.swap(stock).memory_used_decode(z.shape, z.dtype) > on_device
+        node = vaezoo.comfyui.swap(stock, on_device - 1)
+        close(node.decode(z).cpu(), expected, 1e-4)
+        assert not warnings
+        monkeypatch.setattr(host_memory, "available", lambda: 1000)
+        close(node.decode(z), expected, 1e-4)
+        assert ["of the host's memory" in reason for reason in warnings] == [True]

@@ -113,6 +113,15 @@ def test_a_budget_holds_wherever_the_region_lies(kind, no_grad):
         assert working_memory(vae, "decode", z, region=region, max_memory=budget) <= budget
 
 
+@pytest.mark.slow
+def test_the_least_budget_of_the_whole_serves_a_region(no_grad):
+    vae = small("wan")
+    z = latents(vae, 3, batch=1, latent=(40, 12))
+    region, budget = (ALL, slice(160, 168), ALL), smallest(vae, "decode", z.shape)
+    assert smallest(vae, "decode", z.shape, region=region) <= budget
+    close(vae.decode(z, region=region, max_memory=budget), vae.decode(z)[(..., *region)])
+
+
 @on("wan", "ltx", "ltx2", "cogvideox", "taehv", "seedvr", "hunyuan15", "h3")
 def test_every_count_of_first_frames_is_right(kind, no_grad):
     vae = least(kind).double()

@@ -175,6 +175,13 @@ class Reduction:
     def __post_init__(self) -> None:
         self.source.graph.add(self)
 
+    def merge_each_part(self) -> None:
+        """Spends a few launches on each band, so that the parts no longer grow with the picture's width."""
+        part, merge = self.part, self.merge
+        self.part = lambda band: merge([part(band)])
+        self.copies += 3 * self.part_share
+        self.part_share = 0
+
 
 class Tap(NamedTuple):
     """A side result `select(source)`, which is taken from each band as it passes if the caller asks for it."""

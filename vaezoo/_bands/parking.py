@@ -6,6 +6,7 @@ that downloads each band, and its later readers get a node that uploads the rows
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._kernels.cpu.pages import in_huge_pages
 from .._kernels.tensors import empty_channels_last
 from .._kernels.transfers import Transfers, staging_bytes
 from .graph import Graph, LazyMap, Operation, Reduction, Window
@@ -20,6 +22,8 @@ from .progress import Output, Progress
 
 LARGEST_SLOT = 32 << 20
 """Bytes. Larger copies are no faster."""
+FEW_PARTS = 1 << 20
+"""Bytes. A reduction whose parts take no more, or no more than a band, keeps them as they are."""
 Node = LazyMap | Reduction
 Rounds = dict[Node, int]
 """For each node, how many reductions are finished before it is computed."""
@@ -45,7 +49,7 @@ class Parking:
         self._moved = 0
         self._sizes: set[int] = set()
         self._widest_row = 0
-        self._most_waiting_bytes = 0
+        self._host_bands = _HostBands(most_bytes=0)
 
     @property
     def device_bytes(self) -> int:
@@ -53,7 +57,7 @@ class Parking:
 
     def host_use(self, cache_bytes: int) -> HostUse:
         """`cache_bytes` are those of the cache entries that the pass holds on the host."""
-        peak = cache_bytes + self._most_waiting_bytes + staging_bytes(self._slot_bytes)
+        peak = cache_bytes + self._host_bands.most_bytes + staging_bytes(self._slot_bytes)
         return HostUse(peak, self._moved, frozenset(self._sizes))
 
     @contextlib.contextmanager
@@ -66,6 +70,7 @@ class Parking:
                 yield
         finally:
             self._transfers = None
+            self._host_bands.free_spare_ones()
 
     def fetched(self, entry: Tensor) -> LazyMap:
         """A cache entry that lies on the host, as a map."""
@@ -95,7 +100,7 @@ class Parking:
             self.note_copy(source.shape, source.dtype)
             last_round = max(readers_by_round)
             for number, readers in readers_by_round.items():
-                rows = functools.partial(_stored_rows, stored, is_last_use=number == last_round)
+                rows = functools.partial(self._stored_rows, stored, is_last_use=number == last_round)
                 upload = self._uploading(source.shape, source.dtype, rows)
                 self._graph.parked_sources[upload] = source
                 rounds[upload] = number
@@ -103,8 +108,11 @@ class Parking:
                     reader.inputs = tuple((upload if x is source else x, field) for x, field in reader.inputs)
             for number in range(rounds[source], last_round):
                 waiting_bytes[number] += source.nbytes
+        for node in nodes:
+            if isinstance(node, Reduction) and node.part_share * node.source.nbytes > max(self._band_bytes, FEW_PARTS):
+                node.merge_each_part()
         # Within a round, the maps that it reads for the last time shrink as those that it writes grow.
-        self._most_waiting_bytes = max(waiting_bytes)
+        self._host_bands = _HostBands(most_bytes=max(waiting_bytes))
         self._graph.nodes[:] = sorted(rounds, key=lambda node: (rounds[node], node not in self._graph.parked_sources))
         return outputs
 
@@ -114,9 +122,20 @@ class Parking:
         return min(max(usual, self._widest_row), LARGEST_SLOT)
 
     def _store(self, stored: Progress, band: Tensor, row: int) -> None:
-        stored.bands.append(torch.empty_like(band, device="cpu"))
+        stored.bands.append(self._host_bands.new_like(band))
         stored.stops.append(row + band.shape[-2])
         self.download(band, stored.bands[-1])
+
+    def _stored_rows(self, stored: Progress, start: int, stop: int, is_last_use: bool) -> list[Tensor]:
+        """The caller uploads them before anything else is stored, so their memory can be given back already."""
+        pieces = stored.pieces(start, stop)
+        if is_last_use:
+            first_bands = list(itertools.islice(stored.bands, len(pieces)))
+            count_before = len(stored.bands)
+            stored.drop_before(stop)
+            for band in first_bands[: count_before - len(stored.bands)]:
+                self._host_bands.give_back(band)
+        return pieces
 
     def _uploading(self, shape: Sequence[int], dtype: torch.dtype, rows: Callable[[int, int], list[Tensor]]) -> LazyMap:
         """A map whose values come from the host, where `rows(start, stop)` gives them in consecutive pieces."""
@@ -138,11 +157,30 @@ class Parking:
         return LazyMap(self._graph, tuple(shape), dtype, Operation(lambda: upload, lambda _: 0))
 
 
-def _stored_rows(stored: Progress, start: int, stop: int, is_last_use: bool) -> list[Tensor]:
-    pieces = stored.pieces(start, stop)
-    if is_last_use:
-        stored.drop_before(stop)
-    return pieces
+class _HostBands:
+    """Reuses the memory of bands that have been read, since filling fresh pages takes several times as long."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
+        """Spare bands are freed, so that they and those in use stay within this."""
+        self._allocated = 0
+        self._spare: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+
+    def new_like(self, band: Tensor) -> Tensor:
+        strides = torch.empty_like(band, device="meta").stride()
+        if spare := self._spare.get((band.numel(), band.dtype)):
+            return spare.pop().as_strided(band.shape, strides)
+        self._allocated += band.nbytes
+        for spare in self._spare.values():
+            while spare and self._allocated > self.most_bytes:
+                self._allocated -= spare.pop().nbytes
+        return in_huge_pages(torch.empty_strided(band.shape, strides, dtype=band.dtype, device="cpu"))
+
+    def give_back(self, band: Tensor) -> None:
+        self._spare.setdefault((band.numel(), band.dtype), []).append(band)
+
+    def free_spare_ones(self) -> None:
+        self._spare.clear()
 
 
 def _rounds(nodes: Sequence[Node]) -> Rounds:

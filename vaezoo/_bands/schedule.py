@@ -101,8 +101,9 @@ class Schedule:
         widest = max([node.row_bytes, *(x.row_bytes * field.down / field.up for x, field in node.inputs)])
         rows = min(max(band_bytes, node.operation.min_band_bytes), 8 * band_bytes) / widest
         step = max(node.operation.tile_rows, 2 ** int(math.log2(max(rows, 1))))
-        for index, (x, _) in enumerate(node.inputs):
-            self._progress[x].cursors[node, index] = -math.inf
+        for index, (x, field) in enumerate(node.inputs):
+            skipped_rows = -field.above  # Only the cut for a region skips any.
+            self._progress[x].cursors[node, index] = skipped_rows if skipped_rows > 0 else -math.inf
         if node.shrinks_its_input:
             self._progress[node.inputs[0][0]].followers.append(node)
         for reduction in node.reductions:

@@ -14,6 +14,7 @@ from .._bands.progress import Output as BandOutput
 from .._bands.schedule import Schedule
 from .._cache import Cache
 from .._chunking import Chunk
+from .._kernels.cpu.pages import in_huge_pages
 from .._kernels.tensors import empty_channels_last, to_channels_last, write_at
 from .._progress import Report
 from .._shapes import Shape
@@ -184,7 +185,7 @@ class BandGraph:
 
     def _park_entry(self, key: str, tap: Tap, band: Tensor, row: int) -> None:
         if key not in self._next_cache:
-            self._next_cache[key] = self._new_entry(tap.shape, band.dtype, torch.device("cpu"))
+            self._next_cache[key] = in_huge_pages(self._new_entry(tap.shape, band.dtype, torch.device("cpu")))
         self._parking.download(tap.select(band), self._next_cache[key].narrow(-2, row, band.shape[-2]))
 
     def _new_entry(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:

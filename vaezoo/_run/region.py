@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from .._bands.graph import Graph, LazyMap
+from .._errors import BudgetError
 from .._kernels.torch_private import is_transformed
 from .._ops import FeatureMap, mapped, scope
 from .._ops.maps import computed
 from .._ops.narrowing import Box
 from .call import Call
+from .plan import preferred
 from .request import Request
 
 WORTHWHILE_SHARE = 0.9
@@ -38,17 +40,38 @@ class _Place(NamedTuple):
 
 def restricted(call: Call, region: Sequence[range]) -> Call:
     """`call`, giving only `region` of its result. That has a range for each axis after the channels."""
-    request = call.request
-    origin = [axis.start for axis in region]
-    call = call.with_request(size=tuple(len(axis) for axis in region))
-    if not call.is_traced and not is_transformed():
-        if crops := _crops(request, _places(call), region[-2:]):
-            last = crops[-1][1].scaled_to(request.output_shape(1)[-2:])
-            origin[-2:] = [wanted - start for wanted, start in zip(origin[-2:], last.start)]
-        call = call.with_request(crops=crops, compiled=False)  # Each position would be compiled anew.
-        if request.is_clip and call.survey.may_choose_chunks:
-            call = _until(call, region[0].stop)
-    return call.with_request(origin=tuple(origin))
+    origin = tuple(axis.start for axis in region)
+    call = call.with_request(origin=origin, size=tuple(len(axis) for axis in region))
+    if call.is_traced or is_transformed():  # Those follow the whole pass, of which the output keeps the region.
+        return call
+    call = call.with_request(compiled=False)  # Each position would be compiled anew.
+    if call.request.is_clip and call.survey.may_choose_chunks:
+        call = _until(call, region[0].stop)
+    crops = _crops(call.request, _places(call), region[-2:])
+    if not crops:
+        return call
+    last = crops[-1][1].scaled_to(call.request.output_shape(1)[-2:])
+    origin_in_last = (*origin[:-2], *(wanted - start for wanted, start in zip(origin[-2:], last.start)))
+    return _within_budget(call.with_request(origin=origin_in_last, crops=crops), uncut=call)
+
+
+def _within_budget(cut: Call, uncut: Call) -> Call:
+    """In the thinnest bands, a cut can cost a few rows more than it saves. No budget of the whole must be too small."""
+    options = cut.request.options
+    if options.max_memory is None or options.window is not None or not (least := _budget_if_refused(cut)):
+        return cut
+    least_uncut = _budget_if_refused(uncut)
+    refuses_with_less = least_uncut < least and cut.request.gradients == "none"
+    return uncut if not least_uncut or refuses_with_less else cut
+
+
+def _budget_if_refused(call: Call) -> int:
+    """The smallest budget of the forward pass, or 0 if the call's own is enough."""
+    try:
+        preferred(call)
+    except BudgetError as error:
+        return error.minimum
+    return 0
 
 
 def _until(call: Call, output_frames: int) -> Call:

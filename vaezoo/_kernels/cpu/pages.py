@@ -21,8 +21,12 @@ def _madvise() -> Callable[..., int]:
 
 
 def empty_in_huge_pages(*shape: int, device: torch.device) -> Tensor:
-    """An empty float32 tensor. The advice, which NumPy gives for its arrays too, is for this block alone."""
-    tensor = torch.empty(shape, dtype=torch.float32, device=device)
+    """An empty float32 tensor."""
+    return in_huge_pages(torch.empty(shape, dtype=torch.float32, device=device))
+
+
+def in_huge_pages(tensor: Tensor) -> Tensor:
+    """`tensor`, which is new and dense. The advice, which NumPy gives for its arrays too, is for this block alone."""
     if tensor.is_cpu and tensor.nbytes >= _ALWAYS_FRESH and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
