@@ -51,7 +51,7 @@ def peaks(row: Row, *_: Any) -> dict[str, Any]:
         found = beside_diffusers(vae, row.task, x)
         if row.task == "decode":
             output = vae.pixel_shape(x.shape).numel() * x.itemsize
-            found["least"] = {"bytes": memory.least_budget(vae, x.shape) + output}
+            found["least"] = {"bytes": memory.least_on_device(vae, x.shape) + output}
     return found | {"ratio": found["vaezoo"]["bytes"] / found["diffusers"]["bytes"]}
 
 

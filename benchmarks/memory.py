@@ -8,6 +8,8 @@ import torch
 
 import vaezoo.diffusers
 from vaezoo._measure import peak_memory, timed
+from vaezoo._run import plan
+from vaezoo._run.options import Options
 
 from . import contenders
 from .rows import Row
@@ -60,3 +62,8 @@ def least_budget(vae: vaezoo.Autoencoder, shape: torch.Size, backward: bool = Fa
         return vae.estimate_memory("decode", shape, 0, backward=backward)
     except vaezoo.BudgetError as error:
         return error.minimum
+
+
+def least_on_device(vae: vaezoo.Autoencoder, shape: torch.Size) -> int:
+    """The smallest budget of a decode that keeps nothing in the host's memory."""
+    return plan.least_budget(vae._call_of_shape("decode", shape, Options()).with_request(may_park=False))

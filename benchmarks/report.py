@@ -104,10 +104,20 @@ _MEMORY: Columns = {
 _PEAKS: Columns = {
     "diffusers, GiB": _allocated("diffusers"),
     "vaezoo, GiB": _allocated("vaezoo"),
-    "At the smallest budget, GiB": _value("least", "bytes", unit=2**30),
+    "In the thinnest bands, GiB": _value("least", "bytes", unit=2**30),
     "diffusers, launches": _launches("diffusers"),
     "vaezoo, launches": _launches("vaezoo"),
 }
+_CARDS: Columns = {
+    "Card, GiB": lambda row: str(row["budget"]),
+    "Peak, GiB": _allocated("vaezoo"),
+    "On the host, GiB": _value("vaezoo", "host_bytes", unit=2**30),
+    "Moved, GB": _value("vaezoo", "moved_bytes", unit=1e9),
+    "Launches": _launches("vaezoo"),
+    "diffusers' tiles, GiB": _value("diffusers", "bytes", unit=2**30),
+    "Their launches": _launches("diffusers"),
+}
+_REGIONS: Columns = {"Share of the work": _value("ratio"), "With gradients": _value("with_gradients")}
 _PLANNING: Columns = {
     "By default, s": _value("default"),
     "To refuse a budget, s": _value("refusal"),
@@ -144,6 +154,8 @@ TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
     "tiling": (_in("memory"), {"The tiles' error": lambda row: f"{row['tiling_error']:.0%}"}),
     "planning": (_in("planning"), _PLANNING),
     "peaks": (_in("peaks"), _PEAKS),
+    "cards": (_in("card"), _CARDS),
+    "regions": (_in("region"), _REGIONS),
     "length": (_in("length", "upscaling"), {"GiB": _gib("bytes"), "At four times the frames": _gib("longer_bytes")}),
     "gradients": (_in("gradients"), _GRADIENTS),
     "step": (_in("step"), _STEP),
@@ -154,6 +166,8 @@ TABLES: dict[str, tuple[Callable[[Result], bool], Columns]] = {
 
 def _label(row: Result) -> list[str]:
     size = "×".join(map(str, row["size"])) + f", {row['batch']} of them" * (row["batch"] > 1)
+    if row.get("region"):
+        size += ", a part of " + "×".join(str(stop - start) for start, stop in row["region"])
     model = row["model"] + ", narrowed" * (row["section"] == "narrow")
     return [model, row["task"] + ", bfloat16" * (row["dtype"] == "bfloat16"), size]
 
@@ -174,6 +188,7 @@ def _headlines(rows: list[Result]) -> str:
             row("peaks", FLUX),
             row("peaks", QWEN),
         )
+        card, on_host = row("card", FLUX), _value("vaezoo", "host_bytes", unit=2**30)
         moved = [_moved(name)(row("traffic", WAN21)) for name in ("triton", "diffusers")]
         least, default, theirs = (_value(name, "bytes", unit=2**30) for name in ("least", "vaezoo", "diffusers"))
         lines = [
@@ -187,12 +202,17 @@ def _headlines(rows: list[Result]) -> str:
             *(
                 [
                     f"Decoding {name}, {_label(found)[2]}",
-                    f"{default(found)} GiB by default and {least(found)} at the smallest budget, where diffusers "
+                    f"{default(found)} GiB by default and {least(found)} in the thinnest bands, where diffusers "
                     f"needs {theirs(found)}",
                     "On a simulated GPU",
                 ]
                 for name, found in (("Wan 2.1", peak), ("Qwen-Image", qwen), ("FLUX.1", flux))
             ),
+            [
+                f"Decoding FLUX.1, {_label(card)[2]}, without tiles",
+                f"On a card of {card['budget']} GiB, with {on_host(card)} GiB of the host's memory",
+                "On a simulated GPU",
+            ],
             [
                 f"Memory traffic between Wan 2.1's convolutions, {_label(row('traffic', WAN21))[2]}",
                 f"{moved[0]} GB, where diffusers moves {moved[1]}",

@@ -12,6 +12,7 @@ import torch
 import vaezoo
 import vaezoo.comfyui
 from benchmarks import rows
+from benchmarks.memory import least_on_device
 from tests.comfyui import stand_in
 from tests.cuda.test_memory import GIB, latents_of, published, working_memory
 from tests.hosts.laws import Host
@@ -38,7 +39,6 @@ from vaezoo._kernels.transfers import SLOTS, Transfers
 from vaezoo._measure import peak_memory
 from vaezoo._run import band_plans, forward_plans, plan
 from vaezoo._run.options import Options
-from vaezoo._run.plan import least_budget
 
 with_something_to_park = on("kl", "wan", "wan22", "cogvideox", "dc", "ltx", "hunyuan", "hunyuan15", "seedvr", "taehv")
 
@@ -46,11 +46,12 @@ with_something_to_park = on("kl", "wan", "wan22", "cogvideox", "dc", "ltx", "hun
 @pytest.fixture
 def always_parking(monkeypatch):
     """Every pass without gradients parks all that it can, in bands of a few rows."""
+    usual = forward_plans.fastest_within
     settings = types.SimpleNamespace(band_bytes=16 << 10)
 
     def parked(call, room, like=None):
-        if like is not None:
-            return band_plans.fastest_within(call, room, like, "a test")
+        if like is not None or not call.request.may_park:
+            return usual(call, room, like)
         thickest = band_plans._candidates(call, "a test", None, cuts_freely=False)[0]
         return thickest.with_bands(parks_above=0, band_bytes=settings.band_bytes)
 
@@ -62,10 +63,6 @@ def always_parking(monkeypatch):
 def no_work():
     with vaezoo.progress(lambda done, total: pytest.fail("The call has begun.")):
         yield
-
-
-def least_without_the_host(vae, direction, shape):
-    return least_budget(vae._call_of_shape(direction, shape, Options()).with_request(may_park=False))
 
 
 def places(cache):
@@ -167,7 +164,7 @@ def test_steps_that_park_have_gradients(quick_backend, monkeypatch, always_parki
 def test_a_budget_below_the_devices_least_gives_the_plain_values(quick_backend, no_grad):
     vae = least("kl").cuda()
     z = latents(vae, batch=1, latent=(64, 8)).cuda()
-    budget = least_without_the_host(vae, "decode", z.shape)
+    budget = least_on_device(vae, z.shape)
     assert not vae.explain("decode", z.shape, budget).bytes_moved
     assert vae.explain("decode", z.shape, budget - 1).bytes_moved
     close(vae.decode(z, max_memory=budget - 1), vae.decode(z), 1e-4)
@@ -280,7 +277,7 @@ def test_the_node_parks_under_a_low_ceiling_and_hands_back_if_the_host_is_full(m
     with published_as("sd15-vae", vae):
         vaezoo.save(vae, path, "comfyui")
     z = latents(vae, batch=1, latent=(64, 8))
-    on_device = least_without_the_host(vae.cuda(), "decode", z.shape)
+    on_device = least_on_device(vae.cuda(), z.shape)
     with safetensors.safe_open(path, "pt") as file, torch.inference_mode():
         stock = comfy.sd.VAE(sd=safetensors.torch.load_file(path), metadata=file.metadata())
         expected = stock.decode(z)
