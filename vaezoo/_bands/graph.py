@@ -15,8 +15,12 @@ import torch
 from torch import Tensor
 
 from .._errors import ShapeError
+from .._kernels.convolution import Applied
 from .._kernels.interface import Backend
-from .._kernels.tensors import join
+from .._kernels.tensors import empty_channels_last, join
+
+SUM = Applied("sum", {})
+"""What a node applies that adds its two inputs."""
 
 
 @dataclass(eq=False)
@@ -107,6 +111,10 @@ class Operation:
     """True if the kernel takes each input as a list of consecutive bands, which saves joining them."""
     tables: Callable[[Window], tuple[Hashable, int] | None] | None = None
     """The name and the bytes of what a repeating band leaves in `Graph.tables`."""
+    applied: Applied | None = None
+    """What the node computes, if another operation might take that in. See `fusion.py`."""
+    fused_with: Callable[[Applied], Operation | None] | None = None
+    """This operation after a norm, whose reductions it then gets; or for `SUM` with a shortcut as a second input."""
 
 
 @dataclass(eq=False)
@@ -151,7 +159,8 @@ class LazyMap:
         if self.shape != other.shape and (self.shape[-2] != other.shape[-2] or self.ndim != other.ndim):
             raise ShapeError(f"The model adds maps of the shapes {self.shape} and {other.shape}, which do not fit.")
         shape = tuple(map(max, self.shape, other.shape))
-        return rowwise(torch.add, self, other, shape=shape, dtype=torch.promote_types(self.dtype, other.dtype))
+        dtype = torch.promote_types(self.dtype, other.dtype)
+        return rowwise(torch.add, self, other, shape=shape, dtype=dtype, applied=SUM)
 
     __radd__ = __add__
 
@@ -202,11 +211,12 @@ def rowwise(
     reductions: Sequence[Any] = (),
     copies: float = 0,
     extra: Callable[[int], float] | None = None,
+    applied: Applied | None = None,
 ) -> TensorOrLazy:
     """`fn(*maps, *reductions)`, for a function that treats every row alike and whose result owns its memory.
 
     The heights of `maps` may differ from the result's by whole factors. The workspace of `fn` is `copies` times the
-    larger of its first input and its result, plus `extra(rows)` bytes.
+    larger of its first input and its result, plus `extra(rows)` bytes. `applied` is as in `Operation`.
     """
     first = maps[0]
     if not isinstance(first, LazyMap):
@@ -219,7 +229,7 @@ def rowwise(
         rows = window.stop - window.start
         return per_row * rows + (extra(rows) if extra else 0)
 
-    operation = Operation(lambda: lambda _, *bands: fn(*bands), workspace)
+    operation = Operation(lambda: lambda _, *bands: fn(*bands), workspace, applied=applied)
     return LazyMap(first.graph, tuple(shape), dtype, operation, inputs, tuple(reductions))
 
 
@@ -251,7 +261,10 @@ def all_at_once(
 
         def kernel(window: Window, rows: Tensor) -> Tensor:
             result[:] = result or [fn(rows)]
-            return result[0][..., window.start : window.stop, :].clone()
+            band = result[0][..., window.start : window.stop, :]
+            if not x.graph.backend.channels_last:
+                return band.clone()
+            return empty_channels_last(band.shape, band.dtype, band.device).copy_(band)
 
         return kernel
 

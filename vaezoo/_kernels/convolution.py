@@ -1,7 +1,7 @@
 """What every convolution kernel has in common: a description of the work, and an account of its memory."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,13 @@ class ConvBand(NamedTuple):
     """True if several bands have this shape."""
 
 
+class Applied(NamedTuple):
+    """A norm or an activation of one map: the name of the backend's kernel, and the settings that it is given."""
+
+    name: str
+    settings: Mapping[str, Any]
+
+
 class ConvKernel:
     """`kernel(pieces, kernel.prepare(weight), bias, pad)` convolves the consecutive rows in `pieces`."""
 
@@ -64,6 +71,11 @@ class ConvKernel:
     adds_bias_for_free = False
     takes_input_bias = False
     """True if it acts on each pixel alone, so that a bias that is pending on its input can be moved behind it."""
+    takes_shortcut = False
+    """True if a call takes the keyword `shortcut`: the pieces of a map that it adds to its result.
+
+    Only such a kernel is asked for `norm_before`.
+    """
 
     def __init__(self, spec: ConvSpec, dtype: torch.dtype | None = None) -> None:
         self.spec = spec
@@ -84,6 +96,10 @@ class ConvKernel:
 
     def convolve(self, pieces: Sequence[Tensor], prepared: Any, bias: Tensor | None, pad: Pad, tables: Any) -> Tensor:
         raise NotImplementedError
+
+    def norm_before(self, applied: Applied) -> Callable[..., Any] | None:
+        """If a call can apply that to its input: what makes its keyword `norm` from the norm's reduced values."""
+        return None
 
     @property
     def form(self) -> Hashable:

@@ -20,6 +20,8 @@ class Kernel:
     run: Callable[..., Tensor]
     workspace: Callable[..., float]
     """Given the dtype and `run`'s settings by keyword: that bound, in copies of the larger of input and result."""
+    fusable_as: str | None = None
+    """The name under which a convolution may take this kernel in. See `Applied`."""
 
 
 def no_workspace(*_: Any, **__: Any) -> float:

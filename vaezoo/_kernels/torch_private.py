@@ -5,6 +5,7 @@ that no other file reaches into torch.
 """
 
 import contextlib
+import ctypes
 import functools
 import gc
 import inspect
@@ -222,6 +223,17 @@ def processor_features() -> Mapping[str, Any]:
         "amx_bf16": cpu._is_amx_tile_supported(),
         "amx_fp16": cpu._is_amx_fp16_supported(),
     }
+
+
+# Threads
+
+
+def openmp_parallel() -> Callable[..., object]:
+    """`GOMP_parallel(function, argument, threads, flags)` of the OpenMP library whose threads torch computes on.
+
+    A second pool of threads would fight those, which spin after each operator. Raises `AttributeError` without one.
+    """
+    return ctypes.CDLL(torch._C.__file__).GOMP_parallel
 
 
 # oneDNN

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._bands.graph import Graph, LazyMap, TensorOrLazy, rowwise
+from .._kernels.convolution import Applied
 from .._kernels.interface import Backend, Kernel
 from .._kernels.select import select
 from .._kernels.tensors import is_eager, join, to_channels_last
@@ -86,9 +87,9 @@ def apply(
     first, bias = x.less_bias() if isinstance(x, Pending) else (x, None)
     run = functools.partial(kernel.run, **settings, **({} if bias is None else {"bias": bias}))
     copies = kernel.workspace(x.dtype, **{"channels": x.shape[1], **settings, **(sizes or {})})
-    last = Pass(
-        run, {"x": first, **maps}, tuple(shape or x.shape), x.dtype, dict(reductions or {}), copies, takes_residual
-    )
+    applied = Applied(kernel.fusable_as, settings) if kernel.fusable_as and not maps else None
+    inputs = {"x": first, **maps}
+    last = Pass(run, inputs, tuple(shape or x.shape), x.dtype, dict(reductions or {}), copies, takes_residual, applied)
     return Pending(x.backend, last) if isinstance(x, Pending) else last.run(places=False)
 
 

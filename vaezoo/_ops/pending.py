@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._bands.graph import TensorOrLazy, rowwise
-from .._kernels.convolution import NO_PAD, Pad
+from .._kernels.convolution import NO_PAD, Applied, Pad
 from .._kernels.interface import Backend
 from .._kernels.tensors import at_least_fp32, empty_channels_last
 
@@ -32,6 +32,8 @@ class Pass:
     """The kernel's workspace, as for `rowwise`."""
     takes_residual: bool = False
     """True if the kernel can add one more map, named `residual`, to its result."""
+    applied: Applied | None = None
+    """As in `Operation`."""
 
     def run(self, places: bool) -> TensorOrLazy:
         """With `places`, the result is allocated here, for a kernel that cannot do so itself."""
@@ -47,7 +49,9 @@ class Pass:
             return out
 
         maps, reductions = self.maps.values(), list(self.reductions.values())
-        return rowwise(on_bands, *maps, shape=shape, dtype=dtype, reductions=reductions, copies=self.copies)
+        return rowwise(
+            on_bands, *maps, shape=shape, dtype=dtype, reductions=reductions, copies=self.copies, applied=self.applied
+        )
 
 
 class Pending:

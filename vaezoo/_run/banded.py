@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._bands.borders import Borders
+from .._bands.fusion import fuse
 from .._bands.graph import Graph, LazyMap, Reduction, Tap, gather, rowwise
 from .._bands.parking import HostUse, Parking
 from .._bands.progress import Output as BandOutput
@@ -161,9 +162,11 @@ class BandGraph:
         elif self.result is not None and write is not None:
             outputs.append(BandOutput(self.result, write))
         wanted = [] if gathered is None else [gathered]
+        sources = [output.source for output in outputs]
+        if self._graph.backend.prefers_bands:
+            fuse(self._graph.needed_for([*sources, *wanted]), sources)
         if self._bands.parks_above < math.inf:
-            nodes = self._graph.needed_for([output.source for output in outputs])
-            outputs += self._parking.park_waiting_maps(nodes, self._bands.parks_above)
+            outputs += self._parking.park_waiting_maps(self._graph.needed_for(sources), self._bands.parks_above)
         disposable, self._disposable = self._disposable, []
         band_bytes = self._bands.band_bytes
         schedule = Schedule(self._graph, outputs, wanted, band_bytes, self._borders, disposable=disposable, limit=limit)

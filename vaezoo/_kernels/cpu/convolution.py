@@ -8,11 +8,17 @@ from ..convolution import ConvKernel, ConvSpec
 from ..torch.convolution import DirectConv
 from . import processor
 from .matmul import MatmulConv
+from .native import library
+from .native.convolution import NativeWinograd
 from .onednn import ChannelsLastConv, PackedConv
 from .pages import reuse_band_memory
 from .upsampler import PhaseUpsampler
 from .winograd import WinogradBands, WinogradStrips, WinogradWithGradients
 
+NATIVE_MIN_CHANNELS = 32
+"""Of the inputs or of the outputs, for Winograd's convolution in C."""
+NATIVE_MIN_PIXELS, NATIVE_PACKED_MIN_PIXELS = 512, 128
+"""Of the output. Below these, making or reading four times the weights costs more than it saves."""
 WINOGRAD_MIN_CHANNELS = 64
 WINOGRAD_MIN_PIXELS = 1024
 """Of the output. Below this, transforming the weights costs more than it saves."""
@@ -23,11 +29,9 @@ WIDE_CHANNELS, WIDE_MIN_PIXELS = 256, 256
 def choose(spec: ConvSpec) -> ConvKernel:
     reuse_band_memory()
     dtype = processor.working_dtype(spec.dtype)
-    if processor.this_processor().winograd and _suits_winograd(spec, dtype):
-        kind = WinogradWithGradients if spec.needs_grad else WinogradBands if spec.banded else WinogradStrips
-        kernel = kind(spec, dtype)
-        if spec.prepacked or kernel.prepared_bytes() <= spec.weight_limit:
-            return kernel
+    kernel = _winograd(spec, dtype)
+    if kernel is not None and (spec.prepacked or kernel.prepared_bytes() <= spec.weight_limit):
+        return kernel
     if _suits_matmul(spec, dtype):
         return MatmulConv(spec, dtype)
     return PhaseUpsampler(spec, dtype, _onednn) if spec.upsample and not spec.needs_grad else _onednn(spec, dtype)
@@ -39,17 +43,45 @@ def choose_for_compiler(spec: ConvSpec) -> ConvKernel:
     return DirectConv(spec, channels_last=True)
 
 
+def _winograd(spec: ConvSpec, dtype: torch.dtype) -> ConvKernel | None:
+    """In C if that compiles, and otherwise in torch's operators. None where a direct convolution is faster."""
+    if not spec.needs_grad and _suits_native(spec) and (kernels := library.current()):
+        return NativeWinograd(spec, kernels)
+    if not _suits_winograd(spec, dtype):
+        return None
+    if spec.needs_grad and (processor.this_processor().winograd or library.current()):
+        return WinogradWithGradients(spec, dtype)
+    if not processor.this_processor().winograd:
+        return None
+    return WinogradBands(spec, dtype) if spec.banded else WinogradStrips(spec, dtype)
+
+
+def _is_plain_3x3(spec: ConvSpec) -> bool:
+    return spec.weight_shape[-2:] == (3, 3) and spec.groups == 1 and max(spec.stride) == 1
+
+
+def _output_pixels(spec: ConvSpec) -> int:
+    return math.prod(spec.output_shape) // spec.output_shape[1]
+
+
+def _suits_native(spec: ConvSpec) -> bool:
+    if spec.dtype == torch.float64 or spec.dtype in processor.this_processor().outruns_winograd:
+        return False
+    least_pixels = NATIVE_PACKED_MIN_PIXELS if spec.prepacked else NATIVE_MIN_PIXELS
+    is_wide = max(spec.weight_shape[:2]) >= NATIVE_MIN_CHANNELS
+    return _is_plain_3x3(spec) and is_wide and _output_pixels(spec) >= least_pixels
+
+
 def _onednn(spec: ConvSpec, dtype: torch.dtype) -> ConvKernel:
     return PackedConv(spec, dtype) if PackedConv.suits(spec, dtype) else ChannelsLastConv(spec, dtype)
 
 
 def _suits_winograd(spec: ConvSpec, dtype: torch.dtype) -> bool:
-    plain_3x3 = spec.weight_shape[-2:] == (3, 3) and spec.groups == 1 and max(spec.stride) == 1
     channels = min(spec.weight_shape[:2])
-    if not plain_3x3 or dtype != torch.float32 or channels < WINOGRAD_MIN_CHANNELS:
+    if not _is_plain_3x3(spec) or dtype != torch.float32 or channels < WINOGRAD_MIN_CHANNELS:
         return False
     wide = channels >= WIDE_CHANNELS and (spec.prepacked or (spec.upsample and not spec.needs_grad))
-    return math.prod(spec.output_shape) // spec.output_shape[1] >= (WIDE_MIN_PIXELS if wide else WINOGRAD_MIN_PIXELS)
+    return _output_pixels(spec) >= (WIDE_MIN_PIXELS if wide else WINOGRAD_MIN_PIXELS)
 
 
 def _suits_matmul(spec: ConvSpec, dtype: torch.dtype) -> bool:

@@ -1,4 +1,4 @@
-"""The CPU's norms. In training they save only their input, and in bfloat16 they make no float32 copy of it."""
+"""The CPU's norms. Outside autograd they are one pass in C. In training they save only their input."""
 
 from typing import Any
 
@@ -10,12 +10,25 @@ from ..recompute import saving_only_inputs
 from ..tensors import from_frames, is_channels_last, is_eager, may_overwrite, needs_grad, per_channel, to_frames
 from ..torch import norms
 from ..torch.elementwise import activated
+from .native import library, operators
+from .native import norms as native
+from .native.structures import ACTIVATIONS, DTYPES
+
+
+def _runs_in_c(dtype: torch.dtype, activation: str | None = None) -> bool:
+    return dtype in DTYPES and activation in ACTIVATIONS and not torch.is_grad_enabled() and bool(library.current())
+
+
+def _takes_to_c(x: Tensor, activation: str | None = None) -> bool:
+    return is_eager(x) and x.ndim in (4, 5) and x.numel() > 0 and _runs_in_c(x.dtype, activation)
 
 
 def pixel_norm(x: Tensor, *, weight: Tensor | None, shift: Tensor | None, **settings: Any) -> Tensor:
     def formula(x: Tensor, weight: Tensor | None, shift: Tensor | None) -> Tensor:
         return norms.pixel_norm(x, weight=weight, shift=shift, **settings)
 
+    if _takes_to_c(x, settings["activation"]):
+        return operators.normalised(x, *native.of_pixel_norm(weight=weight, shift=shift, **settings))
     if not (_is_bfloat16(x) and weight is not None):
         return _run(formula, x, weight, shift)
     length, root = torch.linalg.vector_norm(x, dim=1, keepdim=True).float(), x.shape[1] ** 0.5  # It sums in float32.
@@ -26,6 +39,8 @@ def pixel_norm(x: Tensor, *, weight: Tensor | None, shift: Tensor | None, **sett
 
 
 def pixel_norm_workspace(dtype: torch.dtype, **settings: Any) -> float:
+    if _runs_in_c(dtype, settings["activation"]):
+        return 0
     narrow = dtype == torch.bfloat16 and settings["weight"] is not None
     return (
         norms.pixel_norm_workspace(torch.float32 if narrow else dtype, **settings) + 8 * narrow / settings["channels"]
@@ -33,6 +48,8 @@ def pixel_norm_workspace(dtype: torch.dtype, **settings: Any) -> float:
 
 
 def moments(x: Tensor) -> Tensor:
+    if _takes_to_c(x):
+        return operators.moments(x)
     if not _is_bfloat16(x):
         return norms.moments(x)
     # A batch norm takes them in float32. Its sums are less exact than the formula's, but far more so than the input.
@@ -45,10 +62,14 @@ def moments(x: Tensor) -> Tensor:
 
 
 def moments_workspace(dtype: torch.dtype, **settings: Any) -> float:
+    if _runs_in_c(dtype):  # Each thread's sums in float64, and their total.
+        return 32 * settings["channels"] / native.LEAST_PER_THREAD / dtype.itemsize
     return 1 if dtype == torch.bfloat16 else norms.moments_workspace(dtype)
 
 
 def scale_shift(x: Tensor, *, affine: Tensor, activation: str | None, **maps: Tensor) -> Tensor:
+    if not maps and _takes_to_c(x, activation):
+        return operators.normalised(x, *native.of_scale_shift(affine, activation=activation))
     if not _is_bfloat16(x) or len(x) > 1 or maps:
         return norms.scale_shift(x, affine=affine, activation=activation, **maps)
     centre, scale, shift, _ = affine[:, 0]
@@ -57,6 +78,8 @@ def scale_shift(x: Tensor, *, affine: Tensor, activation: str | None, **maps: Te
 
 
 def scale_shift_workspace(dtype: torch.dtype, *, samples: int, **settings: Any) -> float:
+    if not settings["map_share"] and _runs_in_c(dtype, settings["activation"]):
+        return 0
     narrow = dtype == torch.bfloat16 and samples == 1 and not settings["map_share"]
     return 1 if narrow else norms.scale_shift_workspace(dtype, **settings)
 

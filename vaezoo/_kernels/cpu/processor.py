@@ -15,12 +15,14 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 class Processor(NamedTuple):
     winograd: bool
-    """Winograd's kernel has been measured to win, which is on x86 only."""
+    """Winograd's convolution in torch's operators has been measured to win, which is on x86 only."""
     slow_products: bool
     """MKL's matrix products have half oneDNN's speed. MKL uses AVX-512 on Intel's processors only, oneDNN on all."""
     native: frozenset[torch.dtype]
     """The half-precision dtypes that it has instructions for. torch emulates the others many times slower than float32.
     """
+    outruns_winograd: frozenset[torch.dtype]
+    """Those that it multiplies in matrix units, which gain more than Winograd's convolution in float32 does."""
 
 
 def described_by(features: Mapping[str, Any]) -> Processor:
@@ -33,17 +35,21 @@ def described_by(features: Mapping[str, Any]) -> Processor:
         torch.bfloat16: has("avx512_bf16", "amx_bf16", "avx_ne_convert", "bf16"),
         torch.float16: has("avx512_fp16", "amx_fp16", "avx_ne_convert", "fp16_arith"),
     }
+    matrix_units = {torch.bfloat16: has("amx_bf16", "bf16"), torch.float16: has("amx_fp16")}
     return Processor(
         winograd=has("sse2"),
         slow_products=has("avx512_f") and has("sse4a"),  # SSE4a marks AMD's.
         native=frozenset(dtype for dtype in instructions if instructions[dtype]),
+        outruns_winograd=frozenset(dtype for dtype in matrix_units if matrix_units[dtype]),
     )
 
 
 @functools.cache
 def this_processor() -> Processor:
     found = described_by(processor_features())
-    return found if torch.backends.mkldnn.is_available() else found._replace(slow_products=False, native=frozenset())
+    if torch.backends.mkldnn.is_available():
+        return found
+    return found._replace(slow_products=False, native=frozenset(), outruns_winograd=frozenset())
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,19 +1,23 @@
 """A convolution as a node of a graph."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ..._bands.graph import LazyMap, Operation, Window
-from ..._kernels.convolution import ConvBand, ConvKernel, Pad
+from ..._bands.graph import SUM, LazyMap, Operation, Window
+from ..._kernels.convolution import Applied, ConvBand, ConvKernel, Pad
 from ..._kernels.torch.padding import padded
 from ..offloading import is_offloaded
 from .call import ConvCall
 
 MAX_BAND_FOR_WEIGHTS = 8 << 20
 """A band grows to the size of the weights that it reads, but no further than this."""
+MakeNorm = Callable[..., Any] | None
+"""What `ConvKernel.norm_before` gives."""
 
 
 def record(call: ConvCall, kernel: ConvKernel, x: LazyMap, with_bias: bool) -> LazyMap:
@@ -23,19 +27,26 @@ def record(call: ConvCall, kernel: ConvKernel, x: LazyMap, with_bias: bool) -> L
     # A layer that is offloaded by itself is fetched when its turn comes. Any other may be in place only now.
     early = None if graph.dry or is_offloaded(call.layer) else call.stored_weights()
 
-    def open_() -> Callable[[Window, Any], Tensor]:
+    def open_(make_norm: MakeNorm, has_shortcut: bool) -> Callable[..., Tensor]:
         weight, bias = early or call.stored_weights()
         prepared, bias = call.prepared(kernel, weight), call.bias_for(kernel, bias if with_bias else None)
+        fused: dict[str, Any] = {}
 
-        def convolve(window: Window, band: Any) -> Tensor:
+        def convolve(window: Window, band: Any, *others: Any) -> Tensor:
+            """`others` are the shortcut, if there is one, and then the norm's reduced values."""
             pad = window_pad(call, window)
             if not takes_pieces:
                 band, pad = padded(band, pad, band_modes(call))
-            return kernel(
-                band if takes_pieces else [band], prepared, bias, pad, graph.tables if window.repeats else None
-            )
+            if make_norm is not None and "norm" not in fused:
+                fused["norm"] = make_norm(*others[has_shortcut:])
+            shortcut = {"shortcut": as_pieces(others[0])} if has_shortcut else {}
+            tables = graph.tables if window.repeats else None
+            return kernel(as_pieces(band), prepared, bias, pad, tables, **fused, **shortcut)
 
         return convolve
+
+    def as_pieces(band: Any) -> Any:
+        return band if takes_pieces else [band]
 
     def band_of(window: Window) -> ConvBand:
         low, high = field.rows(window.start, window.stop)
@@ -57,7 +68,7 @@ def record(call: ConvCall, kernel: ConvKernel, x: LazyMap, with_bias: bool) -> L
         return max(running, 2 * read * pads_by_copy - written, preparing - written)
 
     operation = Operation(
-        open_,
+        functools.partial(open_, None, False),
         workspace,
         prepared_bytes=0 if kernel.spec.prepacked else kernel.prepared_bytes(),
         min_band_bytes=min(kernel.weight_bytes, MAX_BAND_FOR_WEIGHTS),
@@ -65,7 +76,22 @@ def record(call: ConvCall, kernel: ConvKernel, x: LazyMap, with_bias: bool) -> L
         takes_pieces=takes_pieces,
         tables=lambda window: kernel.table_bytes(band_of(window)),
     )
+    if kernel.takes_shortcut:
+        operation = replace(operation, fused_with=functools.partial(_fused, operation, kernel, open_, None))
     return LazyMap(graph, shape, kernel.spec.dtype, operation, ((x, field),))
+
+
+def _fused(
+    plain: Operation, kernel: ConvKernel, open_: Callable[..., Any], make_norm: MakeNorm, applied: Applied
+) -> Operation | None:
+    """`Operation.fused_with`. A convolution takes in a norm first, if any, and then a sum."""
+    if applied is SUM:
+        return replace(plain, open=functools.partial(open_, make_norm, True))
+    make_norm = kernel.norm_before(applied)
+    if make_norm is None:
+        return None
+    with_shortcut = functools.partial(_fused, plain, kernel, open_, make_norm)
+    return replace(plain, open=functools.partial(open_, make_norm, False), fused_with=with_shortcut)
 
 
 def window_pad(call: ConvCall, window: Window) -> Pad:

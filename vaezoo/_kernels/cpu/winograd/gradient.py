@@ -11,6 +11,9 @@ from torch.nn.grad import conv2d_weight, conv3d_weight
 from ...convolution import ConvBand, ConvKernel, Pad
 from ...tensors import empty_channels_last, is_traced, to_channels_last
 from ...torch.padding import doubled, zero_padded
+from ..native import library, operators
+from ..native.structures import NormValues
+from ..native.winograd import Layer
 from .kernel import convolve_in_strips, strips, transformed
 from .tiles import TILE, framed, into_tiles, matrices, runs
 
@@ -22,7 +25,11 @@ def _tiles(x: Tensor, pad: Pad, name: str, margin: int) -> Tensor:
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, pad: Any) -> Tensor:
-    return convolve_in_strips(x, transformed(weight, False), bias, pad, False)
+    kernels = library.current()
+    if kernels is None:
+        return convolve_in_strips(x, transformed(weight, False), bias, pad, False)
+    layer = Layer.of(weight.shape, False, kernels)
+    return operators.convolved([x], operators.transformed(weight, False), bias, [], layer, pad, *NormValues())
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor, pad: Any) -> Tensor:
