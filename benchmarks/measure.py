@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from vaezoo._kernels.cpu.native import operators  # noqa: F401  It defines an operator that is counted.
+from vaezoo._kernels.cpu.native.winograd import TILE, Layer
 from vaezoo._kernels.cpu.processor import this_processor
 from vaezoo._measure import timed
 
@@ -34,10 +36,15 @@ def executed_flops(fn: Callable[[], Any]) -> int:
     def linear(x: Any, weight: Any, *_: Any, **__: Any) -> int:
         return 2 * math.prod(x) * weight[0]
 
+    def winograd_in_c(pieces: Any, weights: Any, bias: Any, shortcut: Any, layer: Any, *_: Any, **known: Any) -> int:
+        sizes = Layer(*layer)
+        return 2 * math.prod(known["out_shape"]) * sizes.products * sizes.inputs * sizes.taps // TILE**2
+
     aten = torch.ops.aten
     missing: dict[Any, Any] = {aten._scaled_dot_product_flash_attention_for_cpu: attention, aten.baddbmm_: accumulated}
     missing |= {aten.mkldnn_convolution: convolution, torch.ops.mkldnn._convolution_pointwise: convolution}
     missing[torch.ops.mkldnn._linear_pointwise] = linear
+    missing[torch.ops.vaezoo.native_winograd] = winograd_in_c
     with FlopCounterMode(display=False, custom_mapping=missing) as counter:
         counter.mod_tracker.__exit__()  # Its hooks are for a breakdown by module, and would slow every layer.
         fn()

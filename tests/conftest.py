@@ -124,3 +124,21 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def without_c(monkeypatch):
+    """The CPU's kernels are those of a machine without a C compiler."""
+    from vaezoo._kernels.cpu.native import library
+
+    monkeypatch.setattr(library, "_loaded", "a test has switched them off")
+
+
+@pytest.fixture
+def c_kernels():
+    from vaezoo._kernels.cpu.native import library
+
+    if sys.platform != "linux" and library.current() is None:
+        pytest.skip(f"The kernels in C are not used, because {library.why_unavailable()}.")
+    assert library.why_unavailable() is None
+    return library.current()

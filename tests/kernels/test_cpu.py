@@ -123,8 +123,13 @@ def test_products_have_the_values_and_gradients_of_a_convolution(form, kernel, s
 
 
 @pytest.mark.parametrize(("form", "upsample"), [("image", False), ("image", True), ("frames", False), ("clip", False)])
+@pytest.mark.parametrize("kernels", ["c_kernels", "without_c"])
+@pytest.mark.quick_cases("c_kernels|without_c-clip")
 @given(height=sides, width=sides, pad=pads)
-def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsample, monkeypatch, height, width, pad):
+def test_winograd_has_the_first_and_second_gradients_of_a_convolution(
+    form, upsample, kernels, request, monkeypatch, height, width, pad
+):
+    request.getfixturevalue(kernels)
     monkeypatch.setattr(winograd.kernel, "STRIP_BYTES", 1)
     found = []
     for convolve in (functools.partial(convolved, winograd.WinogradWithGradients), plain_conv):
@@ -139,7 +144,7 @@ def test_winograd_has_the_first_and_second_gradients_of_a_convolution(form, upsa
 @every_one_in_diffusers
 @pytest.mark.parametrize("features", ["zen-3", "zen-4", "graviton-3"])
 @pytest.mark.quick_cases("zen-3-kl")
-def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor):
+def test_wide_models_match_diffusers_through_each_processors_kernels(kind, features, processor, without_c):
     processor(features)
     vae = small(kind, **WIDE[kind])
     # Winograd is chosen only if its transformed weights are no larger than the largest activation or weight.

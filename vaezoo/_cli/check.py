@@ -8,6 +8,7 @@ import torch
 
 from .. import _checking
 from .._checking import Finding
+from .._kernels.select import why_without_c
 from .._loading import computing_device, load
 from .._registry import DATA
 from ..data._options import MAX_SIDE, require_count
@@ -24,13 +25,16 @@ def run(args: Namespace) -> int:
     findings = list(_checking.check(vae, args.model, inputs, getattr(torch, args.dtype)))
     reference = str(_checking.reference_dtype(device)).removeprefix("torch.")
     ok = all(finding.ok for finding in findings)
+    without_c = why_without_c() if device.type == "cpu" else None
     if args.json:
         rows = [{k: None if v == math.inf else v for k, v in finding._asdict().items()} for finding in findings]
         about = {"model": args.model, "device": str(device), "dtype": args.dtype, "reference": reference}
-        print(json.dumps(about | {"ok": ok, "results": rows}, indent=2))
+        print(json.dumps(about | {"without_c": without_c, "ok": ok, "results": rows}, indent=2))
     else:
         print(printable(f"{args.model} on {device} in {args.dtype}, against the plain formulas in {reference}"))
         print(table([["input", "call", "backend", "error", "largest", "time", "peak", ""], *map(_row, findings)]))
+        if without_c:
+            print(printable(without_c))
         print("\n".join(_verdict(findings)))
     return 0 if ok else 1
 

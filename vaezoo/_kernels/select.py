@@ -15,6 +15,7 @@ import torch
 from .._errors import UsageError, missing_extra
 from . import devices
 from .cpu import CPU, CPU_FOR_COMPILERS, processor
+from .cpu.native import library
 from .enclosing_checkpoint import as_in_forward_pass
 from .interface import Backend, KernelError
 from .tensors import autocast_dtype
@@ -116,6 +117,12 @@ def available(device: torch.device) -> list[str]:
     triton = _triton_package()
     has_triton = isinstance(triton, ModuleType) and triton.runs_on(device)
     return ["torch", *["cpu"] * (device.type == "cpu"), *["triton"] * has_triton]
+
+
+def why_without_c() -> str | None:
+    """Why the `cpu` backend runs without its kernels in C, as a clause. None if it has them."""
+    cause = library.why_unavailable()
+    return cause and f"the CPU's faster kernels in C are not used, because {cause}"
 
 
 def after_failure(error: KernelError, device: torch.device, dtype: torch.dtype) -> Selection:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from .._kernels import select
 from . import backward_plans, estimate, limits, temporal_tiles
 from .call import Call
 from .plan import preferred
@@ -67,11 +68,15 @@ def explain(call: Call, backward: bool) -> Explanation:
         peak = estimate.forward(without_gradients, preferred(without_gradients))
     host = estimate.of_host(call, plan)
     backend, caveat = request.selection
-    reason = f"{plan.reason}; the backend is torch because {caveat}." if caveat else f"{plan.reason}."
+    reason = plan.reason
+    if caveat:
+        reason += f"; the backend is torch because {caveat}"
+    elif backend.name == "cpu" and (without_c := select.why_without_c()):
+        reason += f"; {without_c}"
     return Explanation(
         route=_route_of(call, plan),
         backend="torch" if plan.compiled else backend.name,
-        reason=reason,
+        reason=f"{reason}.",
         peak=peak,
         slow_layers=dict(call.survey.slow_layers),
         snapshots=None if plan.backward is None else plan.backward.snapshots,

@@ -17,11 +17,13 @@ from .winograd import WinogradBands, WinogradStrips, WinogradWithGradients
 
 NATIVE_MIN_CHANNELS = 32
 """Of the inputs or of the outputs, for Winograd's convolution in C."""
-NATIVE_MIN_PIXELS, NATIVE_PACKED_MIN_PIXELS = 512, 128
+NATIVE_MIN_PIXELS, NATIVE_PACKED_MIN_PIXELS = 512, 64
 """Of the output. Below these, making or reading four times the weights costs more than it saves."""
+NATIVE_HALF_MIN_PIXELS = 1024
+"""The same where oneDNN has instructions for half precision, and so reads an eighth of the bytes."""
 WINOGRAD_MIN_CHANNELS = 64
 WINOGRAD_MIN_PIXELS = 1024
-"""Of the output. Below this, transforming the weights costs more than it saves."""
+"""Of the output, with gradients or without C. Below this, transforming the weights costs more than it saves."""
 WIDE_CHANNELS, WIDE_MIN_PIXELS = 256, 256
 """Wide layers gain on smaller maps if their weights are packed, or have to be transformed anyway, as an upsampler's."""
 
@@ -68,6 +70,8 @@ def _suits_native(spec: ConvSpec) -> bool:
     if spec.dtype == torch.float64 or spec.dtype in processor.this_processor().outruns_winograd:
         return False
     least_pixels = NATIVE_PACKED_MIN_PIXELS if spec.prepacked else NATIVE_MIN_PIXELS
+    if spec.dtype in processor.this_processor().native:
+        least_pixels = NATIVE_HALF_MIN_PIXELS
     is_wide = max(spec.weight_shape[:2]) >= NATIVE_MIN_CHANNELS
     return _is_plain_3x3(spec) and is_wide and _output_pixels(spec) >= least_pixels
 

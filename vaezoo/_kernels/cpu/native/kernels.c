@@ -344,6 +344,7 @@ INLINE void multiply_rows(int vectors, const float *tiles, index_t depth, const 
   EACH(k, inputs) {
     vec weights[VECTORS];
     __builtin_prefetch(upcoming + k * LANES, 0, 2);
+    __builtin_prefetch(tiles + ROWS * depth + k * ROWS);
     UNROLLED(v, vectors) weights[v] = *(const vec *)(panel + (k * vectors + v) * LANES);
     UNROLLED(r, ROWS) UNROLLED(v, vectors) sums[r][v] += tiles[r * depth + k] * weights[v];
   }
