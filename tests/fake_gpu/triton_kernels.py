@@ -27,7 +27,8 @@ def install():
         if warmup or not operators.is_installed():
             return compiled
         with host.simulating():
-            if host.skips_values(args, written=args):
+            # Triton does not tell which tensors a kernel writes, but none writes a model's weights.
+            if host.skips_values(args, written=[x for x in host.tensors_in(args) if not host.is_weight(x)]):
                 return compiled
             args, kwargs = host.aliases((args, kwargs))
 

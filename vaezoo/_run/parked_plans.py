@@ -9,6 +9,8 @@ from .request import Plan
 
 LARGEST_BAND = 128 << 20
 """Bytes. The copies of a larger band would not overlap with the work on the next one."""
+MOST_BANDS = 128
+"""In one map, unless that is very large. Thinner bands would save little, and take seconds to count."""
 LONGER_CHUNKS = (2, 4)
 """The factors by which chunks may grow. The cache moves once in each chunk, however long that is."""
 WORTHWHILE = 0.75
@@ -19,15 +21,21 @@ def candidates(call: Call, on_device: Sequence[Plan]) -> list[Plan]:
     """The banded plans `on_device`, with all that can be parked on the host. Empty if nothing can."""
     if not call.request.may_park:
         return []
-    plans = [
-        plan.with_bands(parks_above=0)
-        for plan in on_device
-        if plan.bands is not None and plan.bands.band_bytes <= LARGEST_BAND and plan.span <= call.request.timing.span
-    ]
+    plans = [plan.with_bands(parks_above=0) for plan in _worth_counting(call, on_device)]
     if not plans or not estimate.of_host(call, plans[0]).moved:
         return []
     reason = f"{plans[0].reason}, and even bands fit only if the host keeps a part"
     return [plan._replace(reason=reason) for plan in plans]
+
+
+def _worth_counting(call: Call, plans: Sequence[Plan]) -> list[Plan]:
+    """Counts take time, so only the usual chunks and every other size of band are tried."""
+    span = limits.usual_span(call)
+    sizes = {plan.bands.band_bytes for plan in plans if plan.bands is not None}
+    map_bytes = call.request.widest(call.request.chunks(span)) * call.request.dtype.itemsize
+    thinnest = min(map_bytes // MOST_BANDS, LARGEST_BAND // 4)
+    sizes_to_try = sorted((size for size in sizes if thinnest <= size <= LARGEST_BAND), reverse=True)[::2]
+    return [plan for plan in plans if plan.span == span and plan.bands and plan.bands.band_bytes in sizes_to_try]
 
 
 def moving_least(call: Call, plan: Plan, room: float) -> Plan:
