@@ -50,10 +50,6 @@ def skips_values(value, written):
     return True
 
 
-def is_weight(x):
-    return isinstance(x if x._base is None else x._base, torch.nn.Parameter)
-
-
 def _lacks_values(x):
     return x.numel() > fake_gpu.MOST_DRY_ELEMENTS or x.untyped_storage() in fake_gpu.storages_without_values
 

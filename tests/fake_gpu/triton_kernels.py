@@ -27,8 +27,8 @@ def install():
         if warmup or not operators.is_installed():
             return compiled
         with host.simulating():
-            # Triton does not tell which tensors a kernel writes, but none writes a model's weights.
-            if host.skips_values(args, written=[x for x in host.tensors_in(args) if not host.is_weight(x)]):
+            # Triton does not tell which tensors a kernel writes, so all count but vectors, which are weights.
+            if host.skips_values(args, written=[x for x in host.tensors_in(args) if x.ndim != 1]):
                 return compiled
             args, kwargs = host.aliases((args, kwargs))
 
