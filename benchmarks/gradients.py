@@ -19,8 +19,8 @@ def within_budget(row: Row, *_: Any) -> dict[str, Any]:
     """On CUDA in bfloat16. The peak leaves out the output and its gradient, as a budget does."""
     with allocator.model(row) as (vae, z):
         budget, peaks = f"{row.budget}GiB", []
-        grad = torch.empty(vae.pixel_shape(z.shape), device="meta")[(..., *(row.slices or ()))]
-        grad = z.new_empty(grad.shape)
+        whole = vae.pixel_shape(z.shape)
+        grad = z.new_empty((*whole[:2], *([stop - start for start, stop in row.region] or whole[2:])))
         forward = measure.executed_flops(lambda: contenders.call(vae, "decode")(z))
 
         def both_passes() -> None:

@@ -76,6 +76,10 @@ def _time_and_peak(name: str) -> Cell:
     return lambda row: f"{_seconds(name)(row)} s, {_mib(name)(row)} MiB" if name in row["contenders"] else "–"
 
 
+def _share_of_peak(row: Result) -> str:
+    return f"{row['flops_per_second'] / row['limit']:.0%}"
+
+
 def _in(*sections: str) -> Callable[[Result], bool]:
     return lambda row: row["section"] in sections
 
@@ -91,11 +95,12 @@ _ENGINES: Columns = {
     "OpenVINO, s": _seconds("openvino"),
     "vaezoo after `prepack()`, s": _seconds("prepacked"),
     "Speed-up": _speed_up("prepacked", "openvino"),
+    "Of the processor's peak": lambda row: _share_of_peak(row) if row["dtype"] == "float32" else "–",
 }
 _ALL_CONTENDERS: Columns = {
     f"{NAMES.get(name, name)}, s": _seconds(name)
     for name in ("diffusers-channels-last", "diffusers-compiled", *NAMES, "prepacked", "compiled")
-} | {"Percent of the processor's peak FLOP/s": lambda row: f"{row['flops_per_second'] / row['limit']:.0%}"}
+} | {"Percent of the processor's peak FLOP/s": _share_of_peak}
 _MEMORY: Columns = {
     "diffusers, GiB": _gib("untiled_bytes"),
     "diffusers with tiles, GiB": _gib("tiled_bytes"),

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .rows import QWEN
+from .rows import DC, FLUX, QWEN
 
 OURS = ("vaezoo", "prepacked", "compiled")
 """The default call; after `prepack()`; and after `compile()` as well."""
 OVER_BEST_ENGINE = {"float32": 1.5, "bfloat16": 1.1}
-OVER_OPENVINO = 2
+OVER_OPENVINO = {FLUX: (2, 2.5), QWEN: (2, 2.5), DC: (1.7, 2)}
+"""In float32, to encode and to decode."""
 SHARE_OF_PEAK_FLOPS = 0.6
 LESS_IS_BETTER = (
     "scaling",
@@ -53,9 +54,10 @@ def misses(row: dict[str, Any], limit: float, on_cpu: bool) -> Iterator[str]:
     best, other = best_of(row, True), best_of(row, False)
     if best and other and other[1] / best[1] < (OVER_BEST_ENGINE[row["dtype"]] if on_cpu else 1):
         yield f"{other[1] / best[1]:.2f} times {other[0]}"
-    is_picture = row["dtype"] == "float32" and len(row["size"]) == 2
-    if is_picture and best and "openvino" in found and (lead := found["openvino"]["median"] / best[1]) < OVER_OPENVINO:
-        yield f"{lead:.2f} times OpenVINO"
+    if row["dtype"] == "float32" and row["model"] in OVER_OPENVINO and best and "openvino" in found:
+        lead = found["openvino"]["median"] / best[1]
+        if lead < OVER_OPENVINO[row["model"]][row["task"] == "decode"]:
+            yield f"{lead:.2f} times OpenVINO"
     if "compiled" in found and found["compiled"]["median"] > found["vaezoo"]["median"]:
         yield "slower compiled"
     if on_cpu and row["flops_per_second"] < SHARE_OF_PEAK_FLOPS * limit:

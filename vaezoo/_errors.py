@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
 _EXTRAS = {
     "PIL": ("pillow numpy", "image"),
     "numpy": ("pillow numpy", "image"),
@@ -34,10 +32,6 @@ class BudgetError(VaezooError, ValueError):
     """No plan fits in `max_memory`. The attribute `minimum` is the smallest budget that does, in bytes."""
 
     minimum: int = 0
-
-
-class NoRoomError(BudgetError, torch.OutOfMemoryError):
-    """The device and the host together lack the memory for a call. A fallback for torch's own error catches it too."""
 
 
 class PrecisionError(VaezooError, FloatingPointError):

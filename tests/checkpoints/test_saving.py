@@ -159,6 +159,7 @@ def test_verify_tells_same_from_different(lone, tmp_path, capsys):
     assert main(["verify", lone, "demo-vae"]) == 1
 
 
+@pytest.mark.slow
 def test_the_script_follows_convention(tmp_path):
     assert "verify" in python("-m", "weights_convert", "--help").stdout
     assert "usage" in python("-m", "weights_convert", "convert", expect=2).stderr

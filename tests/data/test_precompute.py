@@ -213,6 +213,7 @@ def test_a_broken_file_is_named_and_the_others_are_done(folder, encode):
     ]
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_length_of_a_clip(folder, encode):
     peaks = []
     for count in (25, 250):

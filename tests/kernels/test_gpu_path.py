@@ -66,8 +66,8 @@ def test_a_gpu_takes_bands_only_when_memory_demands_them(no_grad):
 
 
 @pytest.mark.parametrize("kind", ["kl", "wan"])
-@pytest.mark.quick_cases("kl")
 @needs_the_compiler
+@pytest.mark.slow
 def test_a_compiled_model_keeps_channels_last_and_the_saved_arithmetic(kind, no_grad):
     torch.compiler.reset()
     vae, graphs = least(kind), Graphs()

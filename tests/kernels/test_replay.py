@@ -61,6 +61,7 @@ def test_inputs_that_were_one_tensor_may_be_two_later():
     assert results_and_runs(torch.sub, [[one, one], [one, one], [one, two]])[0] == [0, 0, -1]
 
 
+@pytest.mark.slow
 def test_a_third_call_through_triton_gives_the_values_of_its_own_input(steps):
     pytest.importorskip("triton")
     vae = small("kl", block_out_channels=(8,), down_block_types=("DownEncoderBlock2D",), layers_per_block=1)

@@ -42,7 +42,8 @@ def test_a_packed_model_transforms_nothing_again(processor):
     def weight_transforms():
         with Operations() as seen:
             vae.decode(z)
-        return sum(name == "mm" and args[0].shape[-1] == 9 for name, args in seen.calls) + seen.count("reorder")
+        in_torch = sum(name == "mm" and args[0].shape[-1] == 9 for name, args in seen.calls)
+        return in_torch + seen.count("native_weights") + seen.count("reorder")
 
     unpacked = weight_transforms()
     vae.prepack().decode(z)

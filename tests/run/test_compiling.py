@@ -159,6 +159,7 @@ def test_dc_encoding_compiles_at_full_size_in_bfloat16(no_grad):
 
 
 @on("kl", "ltx")
+@pytest.mark.slow
 def test_layerwise_casting_works_and_compiles(kind, no_grad):
     from diffusers.hooks import apply_layerwise_casting
 
@@ -188,8 +189,7 @@ def test_inductor_gives_the_same_loss_and_gradients(kind):
 
 @on("wan", "kl")
 @pytest.mark.slow
-def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor, no_grad):
-    processor("zen-3")
+def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, c_kernels, no_grad):
     plain = small(kind, **WIDE[kind])
     vae, z = copy.deepcopy(plain).compile(fullgraph=True), latents(plain, 1, batch=1, latent=(16, 16))
     torch._dynamo.utils.counters.clear()
@@ -197,7 +197,7 @@ def test_on_a_cpu_a_compiled_model_keeps_its_bands_and_winograd(kind, processor,
     with torch.profiler.profile() as profile:
         close(vae.decode(z[..., :15, :]), plain.decode(z[..., :15, :]), 1e-4)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 0
-    assert any("embedding_bag" in event.key for event in profile.key_averages())
+    assert any("native_winograd" in event.key for event in profile.key_averages())
     assert "faster than compiling" in vae.explain("decode", z.shape).reason
 
 

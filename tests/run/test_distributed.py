@@ -9,19 +9,19 @@ OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
 UNTILED = " ".join(kind for kind in OTHERS.split() if not small(kind).arch.tiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenarios", "kinds", "processes"),
     [
         ("ddp", "kl wan", 2),
-        pytest.param("budgets", "kl wan", 2, marks=pytest.mark.slow),
-        pytest.param("accelerate", "wan", 2, marks=pytest.mark.slow),
-        pytest.param("fsdp", "kl", 2, marks=pytest.mark.slow),
-        pytest.param("fsdp together", "wan", 2, marks=pytest.mark.slow),
-        pytest.param("rows", "kl wan wan22", 3, marks=pytest.mark.slow),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("ddp", OTHERS, 2), ("fsdp", OTHERS, 2), ("rows", UNTILED, 3)]
-        ),
+        ("budgets", "kl wan", 2),
+        ("accelerate", "wan", 2),
+        ("fsdp", "kl", 2),
+        ("fsdp together", "wan", 2),
+        ("rows", "kl wan wan22", 3),
+        ("ddp", OTHERS, 2),
+        ("fsdp", OTHERS, 2),
+        ("rows", UNTILED, 3),
     ],
 )
 def test_ranks_agree_with_one_process(scenarios, kinds, processes):

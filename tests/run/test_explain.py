@@ -36,7 +36,7 @@ def test_the_plan_is_what_runs(backend, recording, options, route, reason):
     assert f"route        {route}" in str(plan)
     assert not explaining.count("convolution") + explaining.count("mm")
     if not recording:  # With autograd, bands are as large as they can be.
-        heights = {args[0].shape[-2] for name, args in seen.calls if name == "silu_"}
+        heights = {args[0].shape[-2] for name, args in seen.calls if name in ("silu_", "native_norm")}
         assert (heights <= {32, 64, 128}) == (route == "whole")
 
 

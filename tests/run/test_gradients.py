@@ -118,6 +118,7 @@ def test_memory_does_not_grow_with_the_clip():
     assert len({smallest(vae, "decode", (1, 16, frames, 16, 16), backward=True) for frames in (5, 9, 41)}) == 1
 
 
+@pytest.mark.slow
 def test_a_budget_for_the_forward_pass_alone_runs_and_the_backward_pass_warns_of_its_minimum():
     vae = small("wan")
     z = latents(vae, 3, batch=1, latent=(16, 16))
@@ -128,6 +129,7 @@ def test_a_budget_for_the_forward_pass_alone_runs_and_the_backward_pass_warns_of
     assert "snapshots    0" in str(vae.explain("decode", z.shape, minimum, backward=True))
 
 
+@pytest.mark.slow
 def test_a_call_that_would_not_fit_in_the_free_memory_takes_a_leaner_plan(monkeypatch):
     vae = small("wan").requires_grad_(False)
     z = latents(vae, 9, batch=1, latent=(16, 16))
@@ -293,6 +295,7 @@ def test_two_backward_passes_over_one_graph_agree(kind):
 @pytest.mark.parametrize(
     "switch", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("enable_slicing", "enable_tiling"))]
 )
+@pytest.mark.slow
 def test_the_swap_in_bounds_both_passes_and_can_leave_out_its_clamp(switch):
     native = least("wan").requires_grad_(False)
     native.decoder.conv_out.weight.mul_(20)

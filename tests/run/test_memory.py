@@ -152,6 +152,7 @@ def test_the_default_plan_needs_less_than_diffusers(name, direction):
 
 
 @on("wan", "ltx")
+@pytest.mark.slow
 def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
     vae = small(kind)
     z = latents(vae, 2, batch=1, latent=(48, 16))
@@ -166,7 +167,7 @@ def test_a_stream_works_in_the_least_budget_of_decode(kind, no_grad):
 
 
 @pytest.mark.parametrize("path", ["conv_in", "conv_norm_out", "conv_act"])
-@pytest.mark.quick_cases("conv_norm_out")
+@pytest.mark.slow
 def test_a_hook_that_only_watches_does_not_multiply_the_least_budget_by_the_batch(path, no_grad):
     vae = small("kl")
     z = latents(vae, batch=8, latent=(16, 16))
@@ -200,7 +201,7 @@ def test_steps_and_streams_keep_to_a_budget(kind, no_grad):
 
 
 @both_ways
-@pytest.mark.quick_cases("encode")
+@pytest.mark.slow
 def test_windows_keep_to_a_budget(direction, no_grad):
     vae = small("hunyuan")
     x = input_for(vae, direction, 9, batch=1, latent=(12, 12))

@@ -134,7 +134,7 @@ def test_every_count_of_first_frames_is_right(kind, no_grad):
 @on("wan", "ltx2", "cogvideox", "taehv", "seedvr", "hunyuan15", "h3")
 def test_later_frames_cost_nothing(kind, no_grad):
     vae = least(kind).to("meta")
-    z = latents(vae, 41, batch=1).to("meta")
+    z = latents(vae, 9 if kind == "wan" else 41, batch=1).to("meta")
     first = executed_flops(lambda: vae.decode(z, region=(slice(2), ALL, ALL)))
     assert first < 0.35 * executed_flops(lambda: vae.decode(z))
 

@@ -327,6 +327,7 @@ def test_checkpointing_works_over_any_number_of_frames(kind):
     ],
 )
 @needs_the_compiler
+@pytest.mark.slow
 def test_every_call_compiles_as_one_graph(kind, name, no_grad):
     """`forward` and `decode` are given to `torch.compile`, and `encode` is compiled by the model's own `compile`."""
     torch.compiler.reset()

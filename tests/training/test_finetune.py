@@ -139,6 +139,7 @@ def test_the_saved_model_is_the_average_and_a_finished_run_can_go_on(tmp_path):
     assert [line["step"] for line in metrics(tmp_path / "out")] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_damaged_demo_model_recovers(tmp_path, no_grad):
     vae, x = vaezoo.load("demo-vae"), read(DATA / "sample.jpg")[None, :, :96, :96]
     sound = psnr(vae(x)[0], x)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from .._errors import BudgetError, NoRoomError
+from .._errors import BudgetError
 from .._kernels import devices, select
 from .._kernels.interface import KernelError
 from . import estimate, limits
@@ -85,7 +85,7 @@ def _leaner_plan(call: Call, plan: Plan) -> Plan:
     room = min(free_room, int(limits.HEADROOM * estimate.forward(call, plan)))
     try:
         return choose(call, room)
-    except NoRoomError:
+    except limits.NoRoomError:
         raise
     except BudgetError as error:
         return choose(call, error.minimum)

@@ -2,7 +2,9 @@
 
 import math
 
-from .._errors import BudgetError, NoRoomError
+import torch
+
+from .._errors import BudgetError
 from .._kernels import devices
 from .call import Call
 from .ranks import borders_of
@@ -22,6 +24,10 @@ MOST_RECORDED_MAPS = 400
 """Autograd keeps no more of a chunk's widest activations than this."""
 MOST_WEIGHTS = 200
 """All of a model's weights together are no larger than this many of its largest."""
+
+
+class NoRoomError(BudgetError, torch.OutOfMemoryError):
+    """The device and the host together lack the memory for a call. A fallback for torch's own error catches it too."""
 
 
 def room_of(request: Request) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _progress
 from .._arch import Arch
-from .._errors import BudgetError, NoRoomError, UsageError
+from .._errors import BudgetError, UsageError
 from . import limits, passes
 from .call import Call
 from .output import Output
@@ -180,7 +180,7 @@ def counting_held_frames(call: Call, tiles: TemporalTiles, backward: bool = Fals
     """A window's budget is what `held_bytes` leaves of the caller's, so a refusal has to add that again."""
     try:
         yield
-    except NoRoomError:
+    except limits.NoRoomError:
         raise
     except BudgetError as error:
         budget = call.request.options.max_memory or 0

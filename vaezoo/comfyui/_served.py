@@ -15,7 +15,7 @@ from .._autoencoder import Autoencoder, Window
 from .._checkpoints import recognize
 from .._checkpoints.settings import Claims
 from .._chunking import Direction
-from .._errors import BudgetError, CheckpointError, NoRoomError, PrecisionError, ShapeError
+from .._errors import BudgetError, CheckpointError, PrecisionError, ShapeError
 from .._hosts.binding import Binding
 from .._hosts.watch import Watch
 from .._kernels import devices
@@ -156,7 +156,7 @@ class Served:
             tensors = _weights.fetched(self._places_by_direction[direction], self._device, self.vae.vae_dtype)
             with self._binding.borrowing(tensors), torch.no_grad(), progress(report):
                 yield {"max_memory": budget, "window": one.window}
-        except NoRoomError as error:
+        except limits.NoRoomError as error:
             raise HandBack(f"it lacks memory ({error})") from None
         except BudgetError as error:
             raise HandBack(

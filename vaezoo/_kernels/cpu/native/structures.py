@@ -93,7 +93,7 @@ def map_of(pieces: Sequence[Tensor]) -> Map:
     described = (Piece * len(pieces))()
     for number, piece in enumerate(pieces):
         by_sample, _, *by_frame, by_row, by_column = (stride * piece.itemsize for stride in piece.stride())
-        described[number] = piece.data_ptr(), piece.shape[-2], by_sample, sum(by_frame), by_row, by_column
+        described[number] = Piece(piece.data_ptr(), piece.shape[-2], by_sample, sum(by_frame), by_row, by_column)
     samples, channels, *frames, _, columns = pieces[0].shape
     rows = sum(piece.shape[-2] for piece in pieces)
     return Map(

@@ -20,8 +20,8 @@ TILE, ROWS, OUTPUTS, MOST_PRODUCTS, SKEW = 4, 6, 64, 36, 16
 MOST_TILES = 48
 """In an item. Their products stay in the second-level cache, and share one reading of the weights."""
 MOST_FRAMES = 8
-MOST_DEPTH = 256
-"""The inputs in a run, whose panel of weights stays in the first-level cache."""
+MOST_DEPTH = 128
+"""The inputs in a run. Longer runs are hardly faster, and their sums round more."""
 
 
 class Layer(NamedTuple):
