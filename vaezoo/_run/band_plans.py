@@ -119,7 +119,7 @@ def _ever_thinner_bands(request: Request, span: int, samples: int, splits_batch:
         group_bytes = SAMPLE_BANDS * cached_bytes if cached_bytes else band_bytes
         samples = max(1, min(samples, group_bytes // sample_bytes))
     if cached_bytes:  # Speed must not cost more memory than whole tensors would take.
-        band_bytes = min(band_bytes, max(samples * sample_bytes // 8, USUAL_FLOOR))
+        band_bytes = min(band_bytes, max(samples * sample_bytes // 4, USUAL_FLOOR))
     weight_limit = _weight_limit(request, samples * sample_bytes)
     yield samples, Bands(band_bytes, weight_limit)
     while band_bytes:

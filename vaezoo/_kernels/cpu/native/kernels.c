@@ -2,7 +2,7 @@
 //
 // It uses only the vector extensions of GCC and Clang, so one source suits SSE, AVX2, AVX-512 and NEON. It allocates
 // nothing and starts no threads: several of torch's threads call a function with one job, and take its items in turn.
-// `library.py` has the same structures, and `winograd.py` sizes the buffers.
+// `structures.py` has the same structures, and `winograd.py` sizes the buffers.
 #include <stdint.h>
 #include <string.h>
 
@@ -104,32 +104,45 @@ INLINE vec silu(vec x) {
   return x / (1 + (vec)((bits)series + ((bits)shifted << 23)));
 }
 
-INLINE float inverse_rms(const char *pixel, index_t channels, int is_bfloat16, float eps) {
+// What the norm multiplies the whole pixel by.
+APART float factor_of(const Norm *norm, const Map *map, const char *pixel) {
+  if (!norm->divides_by_rms) return 1;
   union { vec whole; quad parts[LANES / 4]; } squares = {all(0)};
-  for (index_t c = 0; c < channels; c += LANES) {
-    vec x = load(pixel, c, channels, is_bfloat16);
-    squares.whole += x * x;
+  vec running = all(0);
+  for (index_t c = 0; c < map->channels; c += LANES) {
+    vec x = load(pixel, c, map->channels, map->is_bfloat16);
+    running += x * x;
   }
+  squares.whole = running;
   quad sum = {0};
   UNROLLED(i, LANES / 4) sum += squares.parts[i];
-  float squared_length = (sum[0] + sum[2]) + (sum[1] + sum[3]) + eps * channels;
-  return __builtin_sqrtf(channels / (squared_length < 1e-24f ? 1e-24f : squared_length));
+  float squared_length = (sum[0] + sum[2]) + (sum[1] + sum[3]) + (float)norm->eps * map->channels;
+  return __builtin_sqrtf(map->channels / (squared_length < 1e-24f ? 1e-24f : squared_length));
 }
 
-APART void normalise_pixel(const Norm *given, const char *pixel, index_t channels, int from_bfloat16, index_t sample,
+// Channels from `c` on. `limit` is the number of channels, or for a whole vector anything beyond it.
+INLINE vec normalised(const Norm norm, vec x, float factor, index_t offset, index_t c, index_t limit) {
+  if (norm.centre) x -= load(norm.centre + offset, c, limit, 0);
+  else x *= factor;
+  if (norm.scale) x *= load(norm.scale + offset, c, limit, 0);
+  if (norm.shift) x += load(norm.shift + offset, c, limit, 0);
+  if (norm.activation == SILU) return silu(x);
+  if (norm.activation == RELU) return WHERE(x < 0, all(0), x);
+  return x;
+}
+
+APART void normalise_pixel(const Norm *given, const Map *map, const char *pixel, float factor, index_t sample,
                            void *out, index_t out_channels, int to_bfloat16) {
   const Norm norm = *given;
-  index_t offset = sample * norm.by_sample;
-  float factor = norm.divides_by_rms ? inverse_rms(pixel, channels, from_bfloat16, norm.eps) : 1;
-  for (index_t c = 0; c < channels; c += LANES) {
-    vec x = load(pixel, c, channels, from_bfloat16);
-    if (norm.centre) x -= load(norm.centre + offset, c, channels, 0);
-    else x *= factor;
-    if (norm.scale) x *= load(norm.scale + offset, c, channels, 0);
-    if (norm.shift) x += load(norm.shift + offset, c, channels, 0);
-    if (norm.activation == SILU) x = silu(x);
-    if (norm.activation == RELU) x = WHERE(x < 0, all(0), x);
-    store(out, c, out_channels, to_bfloat16, x);
+  const index_t offset = sample * norm.by_sample, channels = map->channels, from_bfloat16 = map->is_bfloat16;
+  index_t c = 0;
+  for (; c + LANES <= channels; c += LANES) {
+    vec x = load_whole(pixel, c, from_bfloat16);
+    store_whole(out, c, to_bfloat16, normalised(norm, x, factor, offset, c, c + LANES));
+  }
+  if (c < channels) {
+    vec x = load_part(pixel, c, channels, from_bfloat16);
+    store(out, c, out_channels, to_bfloat16, normalised(norm, x, factor, offset, c, channels));
   }
 }
 
@@ -143,7 +156,8 @@ void normalise(NormJob *job) {
     Row from = row_of(&in, sample, frame, row), to = row_of(&job->output, sample, frame, row);
     EACH(x, in.columns) {
       char *pixel = from.data + x * from.by_column, *out = to.data + x * to.by_column;
-      normalise_pixel(&job->norm, pixel, in.channels, in.is_bfloat16, sample, out, in.channels, in.is_bfloat16);
+      float factor = factor_of(&job->norm, &in, pixel);
+      normalise_pixel(&job->norm, &in, pixel, factor, sample, out, in.channels, in.is_bfloat16);
     }
   }
 }
@@ -293,17 +307,18 @@ INLINE void transform_column(int upsamples, const Job *job, const Buffers *b, co
   const index_t channels = job->input.channels, padded = b->padded_inputs;
   const int has_norm = job->norm.scale || job->norm.divides_by_rms || job->norm.activation;
   const int is_copied = has_norm || job->input.is_bfloat16 || channels != padded;
+  const char *given_pixels[6];
   const float *pixels[6];
+  float factors[6];
+  EACH(i, 6 - 2 * upsamples) {  // The factors come first, so that their square roots overlap.
+    int is_inside = rows[i].data && x >= 0 && x < job->input.columns;
+    given_pixels[i] = is_inside ? rows[i].data + x * rows[i].by_column : 0;
+    factors[i] = is_inside ? factor_of(&job->norm, &job->input, given_pixels[i]) : 0;
+  }
   EACH(i, 6 - 2 * upsamples) {
-    if (!rows[i].data || x < 0 || x >= job->input.columns) {
-      pixels[i] = b->pixels + 6 * padded;
-      continue;
-    }
-    const char *pixel = rows[i].data + x * rows[i].by_column;
     float *own = b->pixels + i * padded;
-    pixels[i] = own;
-    if (is_copied) normalise_pixel(&job->norm, pixel, channels, job->input.is_bfloat16, sample, own, padded, 0);
-    else pixels[i] = (const float *)pixel;
+    pixels[i] = !given_pixels[i] ? b->pixels + 6 * padded : is_copied ? own : (const float *)given_pixels[i];
+    if (pixels[i] == own) normalise_pixel(&job->norm, &job->input, given_pixels[i], factors[i], sample, own, padded, 0);
   }
   for (index_t c = 0; c < padded; c += LANES) {
     vec given[6], line[6];
@@ -427,7 +442,8 @@ void convolve(Job *job) {
   const Map out = job->output;
   const Buffers b = buffers_of(job, take(&job->turns.next_thread));
   const index_t blocks = ceiling(out.channels, OUTPUTS);
-  const index_t places = out.samples * ceiling(out.frames, job->frames) * ceiling(out.rows, 4) * ceiling(out.columns, 4);
+  const index_t tiles_of_frame = ceiling(out.rows, 4) * ceiling(out.columns, 4);
+  const index_t places = out.samples * ceiling(out.frames, job->frames) * tiles_of_frame;
   for (index_t item; (item = take(&job->turns.next_item)) < ceiling(places, job->places) * job->splits;) {
     index_t first = item / job->splits * job->places, count = least(job->places, places - first);
     index_t share = item % job->splits;

@@ -19,7 +19,10 @@ TILE, ROWS, OUTPUTS, MOST_PRODUCTS, SKEW = 4, 6, 64, 36, 16
 """As in `kernels.c`."""
 MOST_TILES = 48
 """In an item. Their products stay in the second-level cache, and share one reading of the weights."""
-MOST_FRAMES = 8
+LIGHT_WEIGHTS = 2 << 20
+"""Floats. Fewer stay in the third-level cache, so half the tiles do, and the threads' last items end closer."""
+MOST_FRAMES = 12
+"""In a place. The two frames of history before them are transformed once more."""
 MOST_DEPTH = 128
 """The inputs in a run. Longer runs are hardly faster, and their sums round more."""
 
@@ -70,7 +73,8 @@ def shares_of(layer: Layer, output_shape: tuple[int, ...], threads: int) -> Shar
     groups = math.ceil(all_frames / MOST_FRAMES) if layer.taps > 1 else all_frames
     frames = math.ceil(all_frames / groups)
     all_places = output_shape[0] * groups * math.ceil(output_shape[-2] / TILE) * math.ceil(output_shape[-1] / TILE)
-    runs = math.ceil(all_places * frames / MOST_TILES)
+    most_tiles = MOST_TILES // 2 if layer.floats <= LIGHT_WEIGHTS and frames == 1 else MOST_TILES
+    runs = math.ceil(all_places * frames / most_tiles)
     # With few tiles, threads share the outputs, so that each reads only a part of the weights.
     splits = min(max(1, threads // runs), math.ceil(layer.outputs / OUTPUTS))
     runs = _rounded_up(runs, max(1, threads // splits))

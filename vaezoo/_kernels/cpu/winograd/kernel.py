@@ -1,4 +1,4 @@
-"""The convolution without gradients, and the memory that it takes."""
+"""The convolution without gradients where the kernels in C are missing, and the memory that it takes."""
 
 import functools
 import math
@@ -19,27 +19,18 @@ Tables = dict[Hashable, Table]
 """By the geometry of a band. They hold nothing of a layer, so layers can share them."""
 
 STRIP_BYTES = 8 << 20
-_NARROW, _MANY_PIXELS = 256, 4096
-"""Up to these channels, products are faster with the outputs innermost.
-
-Above these pixels, that pays for rearranging.
-"""
-
-
 _MOST_GROUPED = 256 * 256
 """Inputs times outputs. oneDNN's convolution copies all its weights in each call, which only pays if they are few."""
 
 
-def transformed(weight: Tensor, upsample: bool, much_used: bool = True) -> list[Tensor]:
+def transformed(weight: Tensor, upsample: bool) -> list[Tensor]:
     """(out, in, [taps,] 3, 3) as one (products, out, in) for each tap in time."""
     transform = matrices(upsample).kernel.to(weight.device)
-    turned = much_used and max(weight.shape[:2]) <= _NARROW and not processor.this_processor().slow_products
     results = []
     for tap in weight.unbind(2) if weight.ndim == 5 else [weight]:
-        tap = tap.transpose(0, 1) if turned else tap
         result = empty_in_huge_pages(len(transform), *tap.shape[:2], device=weight.device)
         torch.mm(transform, tap.reshape(-1, 9).T, out=result.flatten(1))
-        results.append(result.mT if turned else result)
+        results.append(result)
     return results
 
 
@@ -160,8 +151,7 @@ class WinogradBands(ConvKernel):
         return "winograd", self.spec.weight_shape, self.spec.upsample, self.spec.sliced
 
     def prepare(self, weight: Tensor) -> list[Tensor]:
-        pixels = math.prod(self.spec.output_shape) // self.spec.output_shape[1]
-        return transformed(weight, self.spec.upsample, self.spec.prepacked or pixels > _MANY_PIXELS)
+        return transformed(weight, self.spec.upsample)
 
     def convolve(
         self, pieces: Sequence[Tensor], prepared: list[Tensor], bias: Tensor | None, pad: Pad, tables: Tables | None
