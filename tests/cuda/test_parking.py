@@ -215,6 +215,15 @@ def test_a_stream_runs_on_a_card_that_has_no_room_for_its_cache(how, dry, leave_
     assert [piece.shape[2] for piece in pieces] == [1] + [4] * (z.shape[2] - 1)
 
 
+def test_a_stream_of_chunks_keeps_its_cache_on_a_card_that_has_room_for_one(simulator, dry, leave_free, no_grad):
+    vae = published(rows.WAN21)
+    z = latents_of(vae, 13, 480, 832)
+    leave_free(3.5 * GIB)  # The cache takes 1.9 GiB.
+    before = simulator.transferred()
+    assert sum(piece.shape[2] for piece in vae.decode_stream(z.split(1, 2))) == 13
+    assert simulator.transferred() - before < GIB / 100
+
+
 def test_a_host_with_too_little_memory_refuses_before_any_work(dry, leave_free, no_work):
     vae = published(rows.FLUX)
     z = latents_of(vae, 4096, 4096)

@@ -21,7 +21,7 @@ from .graph import Graph, LazyMap, Operation, Reduction, Window
 from .progress import Output, Progress
 
 LARGEST_SLOT = 32 << 20
-"""Bytes. Larger copies are no faster."""
+"""Bytes. Larger slots would take memory from the bands, and pin more of the host's."""
 FEW_PARTS = 1 << 20
 """Bytes. A reduction whose parts take no more, or no more than a band, keeps them as they are."""
 Node = LazyMap | Reduction

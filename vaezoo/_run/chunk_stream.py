@@ -12,7 +12,7 @@ from .._cache import Cache
 from . import attempts
 from .call import Call
 from .execute import Result
-from .plan import choose
+from .plan import choose, preferred
 from .request import Plan
 from .scan import scan_stream
 from .steps import Steps, step
@@ -52,6 +52,11 @@ def _cropped(y: Tensor, size: Sequence[int] | None, frames_given: int) -> Tensor
     return y[..., :height, :width]
 
 
+def _has_no_room_for_two_caches(call: Call) -> bool:
+    request = call.request
+    return bool(request.cache) and (bool(request.parked_entries) or preferred(call).parks)
+
+
 class _StepRunner:
     """Runs the steps of one stream. They share one sweep, so that none has to keep its cache for the backward pass."""
 
@@ -61,8 +66,8 @@ class _StepRunner:
     def run(self, call: Call, z: Tensor, cache: Cache) -> Result:
         if self._sweep is not None:  # The cache depends on earlier steps, even if this chunk needs no gradient.
             call = call.with_request(gradients="needed")
-        elif call.request.parked_entries and call.request.gradients == "none":
-            call = call.with_request(overwrites_cache=True)  # The host may have no room for the cache twice.
+        elif call.request.gradients == "none" and _has_no_room_for_two_caches(call):
+            call = call.with_request(overwrites_cache=True)  # That costs the step its second attempt.
         plan = choose(call)
         if self._sweep is None and plan.gradients == "swept":
             self._sweep = Sweep(call, plan, cache)
