@@ -11,6 +11,8 @@ LARGEST_BAND = 128 << 20
 """Bytes. The copies of a larger band would not overlap with the work on the next one."""
 MOST_BANDS = 128
 """In one map, unless that is very large. Thinner bands would save little, and take seconds to count."""
+FEW_ROWS = 256
+"""In a picture of no more, even single rows are quick to count."""
 LONGER_CHUNKS = (2, 4)
 """The factors by which chunks may grow. The cache moves once in each chunk, however long that is."""
 WORTHWHILE = 0.75
@@ -30,11 +32,14 @@ def candidates(call: Call, on_device: Sequence[Plan]) -> list[Plan]:
 
 def _worth_counting(call: Call, plans: Sequence[Plan]) -> list[Plan]:
     """Counts take time, so only the usual chunks and every other size of band are tried."""
-    span = limits.usual_span(call)
-    sizes = {plan.bands.band_bytes for plan in plans if plan.bands is not None}
-    map_bytes = call.request.widest(call.request.chunks(span)) * call.request.dtype.itemsize
-    thinnest = min(map_bytes // MOST_BANDS, LARGEST_BAND // 4)
-    sizes_to_try = sorted((size for size in sizes if thinnest <= size <= LARGEST_BAND), reverse=True)[::2]
+    request, span = call.request, limits.usual_span(call)
+    thinnest = 0
+    if request.latent_sides[0] * request.arch.spatial_factor > FEW_ROWS:
+        map_bytes = request.widest(request.chunks(span)) * request.dtype.itemsize
+        thinnest = min(map_bytes // MOST_BANDS, LARGEST_BAND // 4)
+    all_sizes = {plan.bands.band_bytes for plan in plans if plan.bands is not None}
+    sizes = sorted((size for size in all_sizes if thinnest <= size <= LARGEST_BAND), reverse=True)
+    sizes_to_try = sizes[::2] + sizes[-1:]
     return [plan for plan in plans if plan.span == span and plan.bands and plan.bands.band_bytes in sizes_to_try]
 
 
