@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -128,6 +127,13 @@ def test_bfloat16_is_left_to_matrix_units(features, takes_c, processor, c_kernel
     assert bool(seen.count("native_winograd")) == takes_c
 
 
+def test_a_bias_that_is_too_short_is_an_error(c_kernels):
+    vae, z = wide_case("kl")
+    vae.decoder.up_blocks[-1].resnets[-1].conv2.bias = torch.nn.Parameter(torch.zeros(3))
+    with pytest.raises(vaezoo.ShapeError, match=r"shape \(3,\) for"):
+        vae.decode(z)
+
+
 def test_the_threads_are_those_that_torch_was_given(c_kernels, threads, monkeypatch):
     vae, z = wide_case("kl")
     counts, run = [], library.Library.run
@@ -199,6 +205,6 @@ def test_processes_build_at_once_and_a_damaged_library_is_built_again(fresh):
 @pytest.mark.slow
 def test_another_source_or_processor_gets_another_library(fresh, monkeypatch, tmp_path):
     paths = {building.built(), building.built(["-DANOTHER_FEATURE"])}
-    monkeypatch.setattr(building, "SOURCE", shutil.copy(building.SOURCE, tmp_path) and tmp_path / "kernels.c")
-    building.SOURCE.write_text(building.SOURCE.read_text("utf-8") + "\n", "utf-8")
+    (tmp_path / "kernels.c").write_bytes(building.SOURCE.read_bytes() + b"\n")
+    monkeypatch.setattr(building, "SOURCE", tmp_path / "kernels.c")
     assert len(paths | {building.built()}) == 3

@@ -52,7 +52,7 @@ def normalised(kernels: Library, x: Tensor, norm: NormValues) -> Tensor:
     y = empty_channels_last(x.shape, x.dtype, x.device)
     if x.is_meta:
         return y
-    kernels.run("normalise", NormJob(input=map_of([x]), output=map_of([y]), norm=norm.structure()), _threads_for(x))
+    kernels.run("normalise", NormJob(input=map_of([x]), output=map_of([y]), norm=norm.structure(x)), _threads_for(x))
     return y
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._errors import ShapeError
+
 DTYPES = (torch.float32, torch.bfloat16)
 ACTIVATIONS = (None, "silu", "relu")
 """In the order of their numbers."""
@@ -75,11 +77,19 @@ class NormValues(NamedTuple):
     """None if the pixels are not divided by their root mean square. Those that are have no centre."""
     activation: str | None = None
 
-    def structure(self) -> Norm:
+    def structure(self, x: Tensor) -> Norm:
         vectors = self.centre, self.scale, self.shift
+        for vector in vectors:
+            require_one_for_each_channel(vector, x)
         by_sample = max((v.shape[1] for v in vectors if v is not None and v.ndim == 2 and len(v) > 1), default=0)
         activation = ACTIVATIONS.index(self.activation)
         return Norm(*map(address, vectors), by_sample, self.eps is not None, activation, self.eps or 0)
+
+
+def require_one_for_each_channel(values: Tensor | None, x: Tensor) -> None:
+    """C would read past the end of a weight that someone has replaced by a shorter one."""
+    if values is not None and values.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):
+        raise ShapeError(f"A layer has weights of the shape {tuple(values.shape)} for {x.shape[1]} channels.")
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -13,7 +13,7 @@ from ...tensors import empty_channels_last
 from ..pages import empty_in_huge_pages
 from . import norms
 from .library import Library
-from .structures import Job, NormValues, Weights, WeightsJob, address, map_of
+from .structures import Job, NormValues, Weights, WeightsJob, address, map_of, require_one_for_each_channel
 
 TILE, ROWS, OUTPUTS, MOST_PRODUCTS, SKEW = 4, 6, 64, 36, 16
 """As in `kernels.c`."""
@@ -128,12 +128,13 @@ def convolved(
     scratch = x.new_empty(shares.threads * shares.floats_per_thread, dtype=torch.float32)
     if x.is_meta:
         return y
+    require_one_for_each_channel(bias, y)
     bias = None if bias is None else bias.contiguous()
     job = Job(
         input=map_of(pieces),
         output=map_of([y]),
         shortcut=map_of(shortcut),
-        norm=norm.structure(),
+        norm=norm.structure(x),
         weights=layer.structure(weights),
         bias=address(bias),
         left=pad[0],
