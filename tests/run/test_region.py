@@ -228,6 +228,30 @@ def test_a_hook_sees_all_pixels_and_frames(path):
     assert shapes[: len(shapes) // 2] == shapes[len(shapes) // 2 :]
 
 
+@pytest.mark.parametrize("mode", ["circular", "reflect", "replicate"])
+@pytest.mark.quick_cases("circular")
+def test_layers_with_another_padding_keep_it(mode, no_grad):
+    vae = least("taesd").double()
+    z = latents(vae, batch=1, latent=(24, 24)).double()
+    region = slice(5), slice(-5, None)
+    vae.decode(z, region=region)
+    for layer in vae.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.padding_mode = mode
+    close(vae.decode(z, region=region), vae.decode(z)[(..., *region)], 1e-11)
+
+
+def test_rounding_in_a_grey_region_is_not_taken_for_a_changed_model():
+    vae = least("kl").requires_grad_(False)
+    z = latents(vae, batch=1, latent=(24, 24)).requires_grad_()
+    region = slice(7, 8), slice(9, 10)
+    vae.decoder.conv_out.bias.sub_(vae.decode(z.detach(), region=region).flatten())
+    y = vae.decode(z, region=region, max_memory=smallest(vae, "decode", z.shape, region=region))
+    with pytest.warns(RuntimeWarning, match="backward pass takes that much"):
+        y.sum().backward()
+    close(z.grad, torch.autograd.grad(vae.decode(z)[(..., *region)].sum(), z)[0])
+
+
 def test_a_picture_takes_two_slices_in_a_video_model(no_grad):
     vae = least("wan")
     z, region = latents(vae, None), [slice(torch.tensor(3), -4, 1), slice(-500, 500)]

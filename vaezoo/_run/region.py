@@ -151,7 +151,7 @@ def _bottlenecks(graph: Graph, output: LazyMap) -> list[tuple[LazyMap, int]]:
         halo = halos.pop(node)
         if not halos:
             found.append((node, halo))
-        if node.reductions:
+        if node.reductions or any(field.wraps for _, field in node.inputs):  # Circular padding reads the far edge.
             break
         for source, field in node.inputs:
             reach = math.ceil(halo * field.down / field.up) + max(field.above, field.below)

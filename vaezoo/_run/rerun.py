@@ -104,8 +104,11 @@ def output_sample(y: Tensor) -> Tensor:
     return grid.clone(memory_format=torch.contiguous_format)
 
 
-def check_output(y: Tensor, sample: Tensor) -> None:
-    """Raises if the rerun's output `y` differs by more than rounding from the forward pass's `output_sample`."""
+def check_output(y: Tensor, sample: Tensor, least_scale: float = 0) -> None:
+    """Raises if the rerun's output `y` differs by more than rounding from the forward pass's `output_sample`.
+
+    Rounding is judged by the root mean square of the values, or by `least_scale` if that is more.
+    """
     if y.is_meta or sample.is_meta:
         return
     tolerance = max(_TOLERANCES.get(dtype, _TOLERANCES[torch.bfloat16]) for dtype in (y.dtype, sample.dtype))
@@ -114,7 +117,7 @@ def check_output(y: Tensor, sample: Tensor) -> None:
     wide = torch.float64 if sample.dtype == torch.float64 else torch.float32
     expected = sample.to(wide)
     difference = output_sample(y).to(expected) - expected
-    if difference.norm() > tolerance * expected.norm():
+    if difference.norm() > tolerance * expected.norm().clamp_min(least_scale * expected.numel() ** 0.5):
         raise cannot_rerun("it now gives other values than in the forward pass")
 
 

@@ -31,6 +31,9 @@ from .request import BackwardPlan, Plan
 from .schedule import borders_to_keep
 from .thread_mode import ThreadMode
 
+USUAL_PIXEL = 0.25
+"""A grey region has values near 0, but the rounding errors of pixels of this size."""
+
 
 class _NotedChunk(NamedTuple):
     """What it takes to run one chunk of some samples again."""
@@ -388,7 +391,8 @@ class _OutputGrads:
         grad = grad[in_result]
         if not grad.numel():
             return None
-        rerun.check_output(y[in_chunk], sample[:, :, in_result[2]] if y.ndim == 5 else sample)
+        sample = sample[:, :, in_result[2]] if y.ndim == 5 else sample
+        rerun.check_output(y[in_chunk], sample, least_scale=USUAL_PIXEL if self._request.origin else 0)
         if grad.shape == y.shape:
             return grad.to(y)
         whole = torch.zeros_like(y)
