@@ -117,7 +117,7 @@ def test_a_budget_holds_wherever_the_region_lies(kind, no_grad):
 def test_the_least_budget_of_the_whole_serves_a_region(no_grad):
     vae = small("wan")
     z = latents(vae, 3, batch=1, latent=(40, 12))
-    region, budget = (ALL, slice(160, 168), ALL), smallest(vae, "decode", z.shape)
+    region, budget = (ALL, slice(80, 88), ALL), smallest(vae, "decode", z.shape)
     assert smallest(vae, "decode", z.shape, region=region) <= budget
     close(vae.decode(z, region=region, max_memory=budget), vae.decode(z)[(..., *region)])
 

@@ -45,11 +45,22 @@ class Repetition:
             return live
         rows = changes[0][: len(self._maps)]
         periods = int(min((state.own.stop - state.done) // n for state, n in zip(self._maps, rows) if n)) - 2
+        periods = int(min(periods, self._periods_before_a_waiting_reader(changes[0])))
         if periods < 1:
             return live
         counts = [count + periods * change for count, change in zip(self._snapshots[-1], changes[0])]
         self._snapshots = []
         return self._restore(counts, [int(n) for n in rows], periods)
+
+    def _periods_before_a_waiting_reader(self, changes: list[float]) -> float:
+        """The cut for a region waits at its first row. The rows before that are dropped, and the later ones are not."""
+        count, periods = len(self._maps), math.inf
+        cursor_changes = iter(changes[2 * count :])
+        for state, dropped in zip(self._maps, changes[count:]):
+            for cursor, moved in zip(state.cursors.values(), cursor_changes):
+                if dropped and not moved and cursor < math.inf:
+                    periods = min(periods, (cursor - state.done) // dropped - 1)
+        return periods
 
     def _counts(self, live: int) -> list[float]:
         return [

@@ -45,9 +45,10 @@ def restricted(call: Call, region: Sequence[range]) -> Call:
     if call.is_traced or is_transformed():  # Those follow the whole pass, of which the output keeps the region.
         return call
     call = call.with_request(compiled=False)  # Each position would be compiled anew.
+    places = _places(call)  # While the timing still takes every layer to the clip's end.
     if call.request.is_clip and call.survey.may_choose_chunks:
         call = _until(call, region[0].stop)
-    crops = _crops(call.request, _places(call), region[-2:])
+    crops = _crops(call.request, places, region[-2:])
     if not crops:
         return call
     last = crops[-1][1].scaled_to(call.request.output_shape(1)[-2:])
