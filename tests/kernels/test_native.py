@@ -62,6 +62,10 @@ def test_each_width_of_vector_that_this_processor_has(flags, feature, lanes):
 @on_linux
 @pytest.mark.slow
 def test_no_case_touches_memory_that_is_not_its_own():
+    import resource
+
+    if {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)} != {resource.RLIM_INFINITY}:
+        pytest.skip("AddressSanitizer reserves terabytes, which a limit on this process's memory forbids.")
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
         pytest.skip("GCC's AddressSanitizer is not installed.")
