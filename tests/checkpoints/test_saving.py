@@ -84,7 +84,8 @@ vaezoo.save(vae, sys.argv[1])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
-def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path):
+def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("vaezoo._atomic.SWEEPING_SHARE", float("inf"))  # A sweep is then always due.
     vae, paths = small("wan"), [tmp_path / name for name in ("a.safetensors", "b.pth", "folder")]
     for path in paths:
         vaezoo.save(vae, path)
