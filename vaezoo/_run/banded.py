@@ -165,7 +165,7 @@ class BandGraph:
         sources = [output.source for output in outputs]
         if self._graph.backend.prefers_bands:
             fuse(self._graph.needed_for([*sources, *wanted]), sources)
-        if self._bands.parks_above < math.inf:
+        if self._bands.parks:
             outputs += self._parking.park_waiting_maps(self._graph.needed_for(sources), self._bands.parks_above)
         disposable, self._disposable = self._disposable, []
         band_bytes = self._bands.band_bytes

@@ -187,7 +187,7 @@ def _count_on_whole_tensors(call: Call, plan: Plan, chunk: Chunk, cache: CacheSh
     has_successor = request.returns_cache or not chunk.last
     entries: Cache = {}
     # A cache that lies on the host is copied to the device, and that copy is the step's own.
-    is_the_callers = chunk.first and not request.overwrites_cache and not request.parked_entries
+    is_the_callers = not request.owns_cache_before(chunk) and not request.parked_entries
     for key, shape in cache.items():
         if is_the_callers:
             entries[key] = LazyMap(counter, shape, request.dtype, tensor=callers)
@@ -248,7 +248,7 @@ def _count_in_bands(
     padding = _padding_bytes(request, chunk)
     x = blank(request.chunk_shape(chunk), request)
     entries = {key: _blank_entry(request, plan.bands, chunk, key, shape) for key, shape in cache.items()}
-    owns_cache = not chunk.first or request.overwrites_cache
+    owns_cache = request.owns_cache_before(chunk)
     graph = BandGraph(call, plan.bands, chunk, x, cache=entries, owns_cache=owns_cache, counted_rank=rank)
     limit_without_margin = (limit - SMALL_TENSORS + 1) / MARGIN
     count = graph.count(limit_without_margin - padding)

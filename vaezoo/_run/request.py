@@ -129,6 +129,10 @@ class Request:
         time = [chunk.frames] if self.is_clip else []
         return *self.shape[:2], *time, *self.shape[-2:]
 
+    def owns_cache_before(self, chunk: Chunk) -> bool:
+        """True if the pass may write over that cache. The first chunk's is the caller's, unless it was given up."""
+        return not chunk.first or self.overwrites_cache
+
     def pads(self, chunk: Chunk) -> bool:
         too_short = self.is_clip and chunk.start + chunk.frames > self.given_shape[2]
         return too_short or self.shape[-2:] != self.given_shape[-2:]
@@ -176,10 +180,14 @@ class Bands(NamedTuple):
     parks_above: float = math.inf
     """Cache entries of more bytes lie in the host's memory, and so do such maps while they wait for a reduction."""
 
+    @property
+    def parks(self) -> bool:
+        return self.parks_above < math.inf
+
     def parks_entry(self, request: Request, size: int) -> bool:
         """Whether a new cache entry of that many bytes goes to the host. A cache for the caller goes there whole."""
         if request.returns_cache:
-            return size > 0 and self.parks_above < math.inf
+            return size > 0 and self.parks
         return size > self.parks_above
 
 
@@ -215,7 +223,7 @@ class Plan(NamedTuple):
 
     @property
     def parks(self) -> bool:
-        return self.bands is not None and self.bands.parks_above < math.inf
+        return self.bands is not None and self.bands.parks
 
     def with_bands(self, **changes: Any) -> "Plan":
         assert self.bands is not None

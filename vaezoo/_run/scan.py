@@ -87,7 +87,7 @@ class _Loop:
         report = _progress.part(self._chunks_done, self._chunk_count)
         if report is not None:
             report(0)
-        owns_cache = not chunk.first or call.request.overwrites_cache  # The first chunk's cache is the caller's.
+        owns_cache = call.request.owns_cache_before(chunk)
         if self._sweep is not None and self._sweep.note_chunk(call, chunk, x, self.cache):
             owns_cache = False
         if call.is_traced:  # A tracer can follow none of the settings, and needs none.

@@ -35,7 +35,7 @@ class NativeWinograd(ConvKernel):
         return operators.transformed(weight, self.spec.upsample)
 
     def norm_before(self, applied: Applied) -> Callable[..., NormValues] | None:
-        return norms.as_values(applied) if self.spec.dtype in DTYPES else None
+        return norms.as_values(applied)
 
     def __call__(
         self,
