@@ -18,7 +18,7 @@ if _TYPE_CHECKING:
     from ._swapping import swap
     from .data._dataset import LatentDataset
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Autoencoder",
     "BudgetError",

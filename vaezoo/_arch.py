@@ -124,6 +124,18 @@ class Arch:
         # A decoder stage starts at the width of the one before it.
         return max(self.stage_widths(direction)[: 1 if direction == "encode" else 2]) / self.stem_factor**2
 
+    def computed_latents(self, direction: Direction, sizes: Sequence[int]) -> tuple[int, ...]:
+        """The frames, rows and columns at which the network computes latents of those `sizes`."""
+        return tuple(sizes)
+
+    def noise_shape(self, direction: Direction, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the noise from which a diffusion decoder makes the pixels of latents of `shape`. Empty for any other."""
+        return ()
+
+    def why_not_across_edges(self, direction: Direction) -> str | None:
+        """Why no rows can come from the opposite edge or from another rank, as a clause. None if they can."""
+        return "This model is defined on tiles, each with a border of its own" if self.tiled else None
+
     def statistics(self) -> Statistics | None:
         """None if they are not known."""
         raise NotImplementedError

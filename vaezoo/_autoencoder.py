@@ -16,12 +16,13 @@ from ._kernels.tensors import is_traced
 from ._kernels.torch_private import COMPILER_FOLLOWS_US, hidden_from_old_compilers
 from ._latents import Posterior, Statistics, posterior_of, unpacked
 from ._ops import Block, packing
-from ._run import chunk_stream, explain, passes, steps, temporal_tiles
+from ._run import chunk_stream, explain, passes, temporal_tiles
 from ._run.call import STEPS, Call
 from ._run.explain import Explanation
 from ._run.model import HALVES, Network
 from ._run.options import Extras, Options, SharedBudget, parse_bytes
 from ._run.region import restricted
+from ._run.steps import Steps, step
 from ._run.thread_mode import ThreadMode
 from ._shapes import Shape
 
@@ -58,7 +59,8 @@ class Autoencoder(Network):
 
     - `output_dtype`: `torch.uint8` gives 0 to 255, converted chunk by chunk on the device, and no gradient. NaN raises.
     - `timestep`: for LTX-Video from 0.9.1 on, how noisy the latents are: a number, or one for each sample. None is 0.
-    - `generator`: seeds the noise that the decoder of LTX-Video 0.9.1 adds. Other decoders draw nothing.
+    - `generator`: seeds the noise of the decoders of LTX-Video 0.9.1 and LTX-2.5. Other decoders draw nothing.
+    - `steps`: for LTX-2.5, the steps of its diffusion decoder. None takes those of its config.
     """
 
     @property
@@ -137,6 +139,7 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        steps: int | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Pixels, with as many axes as `z`.
@@ -149,7 +152,7 @@ class Autoencoder(Network):
             clamp: False leaves out the clamp to [-1, 1] of Wan, Qwen-Image and TAEHV, which stops gradients.
         """
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        extras = Extras(clamp, timestep, generator)
+        extras = Extras(clamp, timestep, generator, settings=self._settings_for(steps))
         if region is not None and size is not None:
             raise UsageError("Pass either region= or size=, and not both. A region can crop as size does.")
         return self._pass("decode", z, self._latents(z), options, extras=extras, size=size, region=region)
@@ -171,6 +174,7 @@ class Autoencoder(Network):
         output_device: Device = None,
         window: Window = None,
         timestep: Timestep = None,
+        steps: int | None = None,
     ) -> tuple[Tensor, Posterior | None]:
         """The reconstruction and the posterior: all that a loss needs, in one call through DDP or FSDP.
 
@@ -183,13 +187,14 @@ class Autoencoder(Network):
         """
         decoding: dict[str, Any] = {"max_memory": max_memory, "wrap": wrap, "group": group, "window": window}
         decoding |= {"clamp": clamp, "output_device": output_device, "timestep": timestep, "generator": generator}
+        decoding |= {"steps": steps}
         if x is None and latents is not None:
             return self._tied_to_encoder(Autoencoder.decode(self, latents, region=region, **decoding)), None
         if x is None or latents is not None:
             raise UsageError("Pass either pixels or latents=, and not both.")
         if region is not None:
             raise UsageError("region= goes with latents=. To reconstruct a part of the pixels, crop them.")
-        shared = self._shared_with_decoder(x, self._options(max_memory, wrap, group, None, window))
+        shared = self._shared_with_decoder(x, self._options(max_memory, wrap, group, None, window), steps)
         posterior = self.encode(x, pad=pad, max_memory=shared or max_memory, wrap=wrap, group=group, window=window)
         z = posterior.sample(generator) if sample_posterior else posterior.mode()
         return self.decode(z, size=x.shape[2:], **decoding), posterior
@@ -218,7 +223,7 @@ class Autoencoder(Network):
         """
         _shapes.valid_pixels(self.arch, self._frame_of(x, "pixels"), self.pixel_channels, False)
         options = self._options(max_memory, wrap, group, output_device, window)
-        moments, cache = steps.step(steps.Steps(self, "encode", options), x, cache, last)
+        moments, cache = step(Steps(self, "encode", options), x, cache, last)
         return posterior_of(moments, self.arch.variational), cache
 
     @hidden_from_old_compilers
@@ -236,6 +241,7 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        steps: int | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Decode the next latent frames of a stream, and return the next cache. `cache` is not changed.
@@ -244,11 +250,12 @@ class Autoencoder(Network):
         then multiples of 2.
 
         `last=True` ends the stream, and the cache comes back empty. LTX's decoder looks ahead and windows overlap, so
-        they hold frames back until then. The `z` of that step may have no frames.
+        they hold frames back until then. LTX-2.5 holds all of them back. The `z` of that step may have no frames.
         """
         self._checked_chunk(z)
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        return steps.step(steps.Steps(self, "decode", options, Extras(clamp, timestep, generator)), z, cache, last)
+        extras = Extras(clamp, timestep, generator, settings=self._settings_for(steps))
+        return step(Steps(self, "decode", options, extras), z, cache, last)
 
     def decode_stream(
         self,
@@ -263,6 +270,7 @@ class Autoencoder(Network):
         window: Window = None,
         timestep: Timestep = None,
         generator: Generators = None,
+        steps: int | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> Iterator[Tensor]:
         """As `decode`, but yield frames as they are done. An image comes in one piece.
@@ -270,10 +278,10 @@ class Autoencoder(Network):
         `z` may also be an iterable of latents, such as a generator: the chunks of one clip, cut as for `decode_step`.
         """
         options = self._options(max_memory, wrap, group, output_device, window, output_dtype)
-        extras = Extras(clamp, timestep, generator)
+        extras = Extras(clamp, timestep, generator, settings=self._settings_for(steps))
         if isinstance(z, Iterable) and not hasattr(z, "shape") and not isinstance(z, Posterior):
             chunks = map(self._checked_chunk, z)
-            pieces = chunk_stream.decode_chunks(steps.Steps(self, "decode", options, extras), chunks, size)
+            pieces = chunk_stream.decode_chunks(Steps(self, "decode", options, extras), chunks, size)
             return ThreadMode.current(self.device).kept_for(pieces)
         z = cast(Tensor, z)
         call, clip = self._clip_call("decode", z, self._latents(z), options, extras=extras, size=size, streams=True)
@@ -337,6 +345,7 @@ class Autoencoder(Network):
         group: Any = None,
         window: Window = None,
         region: Region = None,
+        steps: int | None = None,
         backward: bool = False,
     ) -> int:
         """The peak bytes of that call without gradients, above the weights, the input and the output.
@@ -346,10 +355,9 @@ class Autoencoder(Network):
         Raises:
             BudgetError: `max_memory` is too small.
         """
+        keywords: dict[str, Any] = {"wrap": wrap, "group": group, "window": window, "region": region, "steps": steps}
         with torch.no_grad():
-            return self.explain(
-                direction, shape, max_memory, wrap=wrap, group=group, window=window, region=region, backward=backward
-            ).peak
+            return self.explain(direction, shape, max_memory, **keywords, backward=backward).peak
 
     def explain(
         self,
@@ -361,13 +369,14 @@ class Autoencoder(Network):
         group: Any = None,
         window: Window = None,
         region: Region = None,
+        steps: int | None = None,
         backward: bool = False,
     ) -> Explanation:
         """How that call would run here, in this grad mode and with this backend, and why. It runs nothing.
 
         With `backward`, it is the plan of both passes, as for `estimate_memory`.
         """
-        call = self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window))
+        call = self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window), steps)
         if region is not None and direction != "decode":
             raise UsageError("region= is for decoding. To encode a part of the pixels, crop them.")
         if backward:
@@ -460,19 +469,21 @@ class Autoencoder(Network):
         is_image_as_clip = call.request.is_clip and len(ranges) == 2
         return restricted(call, (range(1), *ranges) if is_image_as_clip else ranges)
 
-    def _call_of_shape(self, direction: Direction, shape: Sequence[int], options: Options) -> Call:
+    def _call_of_shape(
+        self, direction: Direction, shape: Sequence[int], options: Options, steps: object = None
+    ) -> Call:
         if direction not in HALVES:
             raise UsageError(f"direction must be 'encode' or 'decode', not {direction!r}.")
         (self.latent_shape if direction == "encode" else self.pixel_shape)(shape)
         shape = (*shape[:2], 1, *shape[2:]) if self.arch.has_frame_axis and len(shape) == 4 else tuple(shape)
-        return self._call(direction, shape, options)
+        return self._call(direction, shape, options, extras=Extras(settings=self._settings_for(steps)))
 
-    def _shared_with_decoder(self, x: Tensor, options: Options) -> SharedBudget | None:
+    def _shared_with_decoder(self, x: Tensor, options: Options, steps: object = None) -> SharedBudget | None:
         """The budget for encoding `x`, if a decoding follows: what the encoder keeps must leave the decoder room."""
         budget = options.max_memory
         if budget is None or not torch.is_grad_enabled() or is_traced() or not isinstance(x, Tensor):
             return None
-        call = self._call_of_shape("decode", self.latent_shape(x.shape, pad=True), options)
+        call = self._call_of_shape("decode", self.latent_shape(x.shape, pad=True), options, steps)
         decoder_peak = budget
         if x.requires_grad or any(weight.requires_grad for weight in self.parameters()):
             with contextlib.suppress(BudgetError):

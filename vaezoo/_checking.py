@@ -17,6 +17,7 @@ from ._chunking import Direction
 from ._kernels import devices, select
 from ._measure import peak_memory, timed
 from ._registry import RECORDS
+from ._run.options import Extras, Options
 
 FLOAT32_ERROR = 1e-4
 """The bound on `Finding.error` in float32."""
@@ -120,7 +121,12 @@ def _measured(
 def _call(vae: Autoencoder, direction: Direction, x: Tensor) -> Tensor:
     with torch.random.fork_rng([] if x.is_cpu else [x.device], device_type=x.device.type):
         torch.manual_seed(0)
-        return vae.encode(x).mean if direction == "encode" else vae.decode(x)
+        if direction == "encode":
+            return vae.encode(x).mean
+        if not (shape := vae.arch.noise_shape(direction, x.shape)):
+            return vae.decode(x)
+        noise = torch.randn(shape, dtype=torch.float32, device="cpu")  # Each dtype would draw other values.
+        return vae._pass(direction, x, tuple(x.shape), Options(), extras=Extras(noise=noise))
 
 
 def _call_diffusers(model: Any, direction: Direction, *inputs: Tensor) -> Tensor:

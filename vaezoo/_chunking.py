@@ -37,6 +37,10 @@ class Timing:
     def grows(self) -> bool:
         return bool(self.growing_entries)
 
+    def takes_whole_clips(self, direction: Direction) -> bool:
+        """True if every span gives one chunk."""
+        return False
+
     def span_on_accelerators(self, direction: Direction) -> int:
         """As `span`, where memory allows. Each border between chunks costs launches, and two copies of the cache."""
         return self.span

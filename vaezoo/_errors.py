@@ -8,6 +8,7 @@ _EXTRAS = {
     "numpy": ("pillow numpy", "image"),
     "av": ("av", "video"),
     "transformers": ("transformers", "training"),
+    "gguf": ("gguf", "gguf"),
     "lpips": ("lpips", "lpips"),
 }
 

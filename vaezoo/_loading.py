@@ -152,6 +152,8 @@ def create(
         arch = arch_of(config | published.without_statistics() | overrides)
     with torch.get_default_device() if device is None else usable_device(device):
         model = arch.build()
+    for half in record_of(name).absent_halves:
+        setattr(model, half, None)
     model._candidates = () if overrides else (name,)
     return model if dtype is None else model.to(floating_dtype(dtype))
 
@@ -226,14 +228,21 @@ def _locate(
             f"{source}: there is no such file or folder in {owner}. For a hub repo of that name, pass revision='main' "
             "or run from another folder."
         )
+    subfolder = subfolder if file or not inside else inside
     try:
-        found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
+        found = hub.download(repo, file, subfolder, variant, online)
     except NotFoundError as error:
         if published:
             raise
         raise NotFoundError(f"{source}: there is no such file or folder, so the hub was tried. {error}") from error
-    own_files = (None, published.file, published.original and published.original[1]) if published else ()
-    return found, published if file in own_files else None
+    return found, published if published and _is_own_place(published, file, subfolder) else None
+
+
+def _is_own_place(record: Record, file: str | None, subfolder: str | None) -> bool:
+    """A repo may hold other autoencoders too, as LTX-2.5's do."""
+    if file is not None:
+        return file in (record.file, record.original and record.original[1])
+    return not subfolder or subfolder.strip("/") == record.subfolder
 
 
 def shareable_name(source: Source) -> str:

@@ -48,6 +48,8 @@ def save(
     if layout not in (choices := dict.fromkeys(["diffusers", "comfyui", *family.layouts])):
         raise CheckpointError(f"The {family.name} family has no layout {layout!r}. It has: {', '.join(choices)}.")
     single = path.suffix.lower() in folders.EXTENSIONS
+    if single and path.suffix.lower() not in folders.WRITTEN_EXTENSIONS:
+        raise CheckpointError(f"{path}: vaezoo reads {path.suffix} files, but writes none. Name it .safetensors.")
     if path.exists() and path.is_dir() == single:
         raise WriteError(
             f"{path}: is a {'folder' if single else 'file'}, where a {'file' if single else 'folder'} is to go."
@@ -65,9 +67,9 @@ def save(
             f"{path}: a {path.suffix} file holds the tensors alone, and would lose {lost}. Name it .safetensors."
         )
     if layout != "diffusers":
-        weights = (
-            mapping.to_theirs(weights, family.layouts[layout](weights, arch)) | family.padding(weights, arch) | extras
-        )
+        passed_on = {name: tensor.to(dtype or tensor.dtype) for name, tensor in inner._passed_on.items()}
+        renamed = mapping.to_theirs(weights, family.layouts[layout](weights, arch))
+        weights = renamed | family.padding(weights, arch) | passed_on | extras
     if not single:
         _write_folder(path, weights, config)
         return

@@ -1,7 +1,7 @@
 """`swap`."""
 
 import importlib
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -30,8 +30,9 @@ def swap(obj: T, max_memory: int | str | None = None) -> T:
     if _is_from("comfy", obj):
         raise UsageError("For ComfyUI's VAE, use the node or vaezoo.comfyui.swap. Nothing was changed.")
     if _is_from("diffusers", obj) and not isinstance(obj, nn.Module):
-        pipeline: Any = importlib.import_module(".diffusers", __package__).swap(obj)
-        pipeline.vae.set_max_memory(budget)
+        swapping = importlib.import_module(".diffusers._swap", __package__)
+        for component in swapping.components_of(swapping.swap(obj)).values():
+            component.set_max_memory(budget)
         return obj
     owner = halves.owner_in(obj)
     if isinstance(owner, Autoencoder):

@@ -18,6 +18,7 @@ from .._errors import ShapeError
 from .._kernels.convolution import Applied
 from .._kernels.interface import Backend
 from .._kernels.tensors import empty_channels_last, join
+from .._kernels.torch.window_attention import first_seen
 
 SUM = Applied("sum", {})
 """What a node applies that adds its two inputs."""
@@ -75,8 +76,13 @@ class ReceptiveField(NamedTuple):
     below: int = 0
     wraps: bool = False
     """True if the halo of the first and the last rows comes from the opposite edge."""
+    slides_within: int = 0
+    """If not 0, the height of a map at whose edges the halo slides inward, so that each row reads as many."""
 
     def rows(self, start: int, stop: int) -> tuple[int, int]:
+        if self.slides_within:
+            size = self.above + 1 + self.below
+            return first_seen(start, size, self.slides_within), first_seen(stop - 1, size, self.slides_within) + size
         return start * self.down // self.up - self.above, -(-stop * self.down // self.up) + self.below
 
 
@@ -107,6 +113,10 @@ class Operation:
     """A smaller band does not pay for reading the weights."""
     tile_rows: int = 0
     """If not 0, thin bands are wasteful, and rows are best computed in multiples of this."""
+    lead: int = 0
+    """With `tile_rows`: its bands end this many rows after those of its last reader, if no halo is to hold more."""
+    inner_row_bytes: int = 0
+    """Of the widest map that the kernel makes on its way. It limits the bands as the node's own rows do."""
     takes_pieces: bool = False
     """True if the kernel takes each input as a list of consecutive bands, which saves joining them."""
     tables: Callable[[Window], tuple[Hashable, int] | None] | None = None

@@ -40,7 +40,8 @@ class Progress:
     step: int = 1
     """The rows of a usual band."""
     multiple: int = 1
-    """Every band but the last ends at a multiple of this."""
+    """Every band but the last ends at a multiple of this, plus `offset`."""
+    offset: int = 0
     cursors: dict[Reader, float] = field(default_factory=dict)
     """For each reader, the first row that it still needs."""
     followers: list[LazyMap] = field(default_factory=list)
@@ -51,6 +52,13 @@ class Progress:
     workspaces: dict[tuple[Any, ...], float] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     reductions: list[Reduction] = field(default_factory=list)
+
+    def stop_after(self, rows: int) -> int:
+        """Where the next band ends, if it is to have about that many rows."""
+        if self.done < self.offset:
+            return min(self.own.stop, self.offset)
+        beyond_offset = self.done + rows - self.offset
+        return min(self.own.stop, self.offset + -(-beyond_offset // self.multiple) * self.multiple)
 
     def touched(self, start: int, stop: int) -> range:
         """The positions in `stops` of the bands with rows from `start` to `stop`."""

@@ -98,7 +98,8 @@ class Schedule:
     def _planned(self, node: LazyMap, band_bytes: int) -> Progress:
         assert node.operation is not None
         own = self.borders.share(node.shape[-2])
-        widest = max([node.row_bytes, *(x.row_bytes * field.down / field.up for x, field in node.inputs)])
+        read_bytes = (x.row_bytes * field.down / field.up for x, field in node.inputs)
+        widest = max(node.row_bytes, node.operation.inner_row_bytes, *read_bytes)
         rows = min(max(band_bytes, node.operation.min_band_bytes), 8 * band_bytes) / widest
         step = max(node.operation.tile_rows, 2 ** int(math.log2(max(rows, 1))))
         for index, (x, field) in enumerate(node.inputs):
@@ -109,7 +110,8 @@ class Schedule:
         for reduction in node.reductions:
             self._readers[reduction] = self._readers.get(reduction, 0) + 1
         multiple = max([1, node.operation.tile_rows, *(field.up for _, field in node.inputs)])
-        return Progress(own, own.start, own.start, node.row_bytes, step=step, multiple=multiple)
+        offset = node.operation.lead % step
+        return Progress(own, own.start, own.start, node.row_bytes, step=step, multiple=multiple, offset=offset)
 
     def _finish(self, node: LazyMap) -> None:
         state = self._progress[node]
@@ -125,7 +127,7 @@ class Schedule:
             rows = int(row) - state.done
             if rows >= 2 * state.step or (operation.tile_rows and rows < state.step):
                 rows = state.step
-            stop = min(state.own.stop, -(-(state.done + rows) // state.multiple) * state.multiple)
+            stop = state.stop_after(rows)
             reads = [field.rows(state.done, stop) for _, field in node.inputs]
             for (x, _), (_, high) in zip(node.inputs, reads):
                 if self._progress[x].done < high:

@@ -31,10 +31,11 @@ class Checkpoint:
     """
 
     def __init__(self, container: Container, claims: Claims, ema: bool = False) -> None:
-        self._container = container = quantised.dequantising(container)
+        container = quantised.dequantising(container)
         family, self.names, others = recognize.select(container.tensors)
         if ema:
             self.names = recognize.averaged(self.names, container.tensors)
+        self._container = container = self._absorbing(family, container)
         theirs = mapping.unique((own, container.tensors[name]) for name, own in self.names.items())
         self.renaming = family.reading(theirs) if family.reading else next(iter(family.layouts.values()))(theirs, None)
         self.tensors = mapping.to_ours(theirs, self.renaming)
@@ -55,6 +56,7 @@ class Checkpoint:
         if claims.is_half:
             _drop_absent_quant_convs(self.model, self.tensors)
         expected = self.model.state_dict()
+        self._passed_on = self._set_aside([name for name in family.passed_on if name not in expected])
         optional = (name for name in expected if _is_counter(name) or name in family.zeros_if_absent)
         self._zeros = {name: expected[name] for name in optional if name not in self.tensors}
         check(self.tensors | self._zeros, expected)
@@ -80,7 +82,25 @@ class Checkpoint:
                 state[name] = self._placed(name, tensor.detach(), expected[name], device, dtype)
             del read, tensor
         self.model.load_state_dict(state, assign=True)
+        for name, tensor in self._container.read(list(self._passed_on)).items():
+            self.model._passed_on[self._passed_on[name]] = tensor.detach().to("cpu", copy=True)
         return self.model.eval()
+
+    def _absorbing(self, family: Family, container: Container) -> Container:
+        """`container` with the family's `absorbed` tensors multiplied in. They leave `names`."""
+        in_file = {own: name for name, own in self.names.items()}
+        scales: dict[str, str] = {}
+        for absorbed, scaled in family.absorbed(in_file).items():
+            del self.names[in_file[absorbed]]
+            scales |= {in_file[name]: in_file[absorbed] for name in scaled}
+        return quantised.with_scaled_rows(container, scales)
+
+    def _set_aside(self, ours: list[str]) -> dict[str, str]:
+        """Takes those tensors out of `names` and `tensors`, and gives their part of `names`."""
+        aside = {name: own for name, own in self.names.items() if own in ours}
+        self.names = {name: own for name, own in self.names.items() if name not in aside}
+        self.tensors = {name: tensor for name, tensor in self.tensors.items() if name not in ours}
+        return aside
 
     @staticmethod
     def _statistics_in_file(family: Family, container: Container) -> dict[str, Any]:
@@ -118,10 +138,14 @@ class Checkpoint:
             held += sizes[name]
         yield part
 
+    def _stored_dtype(self, name: str) -> torch.dtype:
+        """A product with scales is read in float32, but stands for a tensor of the dtype that the container names."""
+        return dtype_for(self.model.arch, name, self.tensors[name], None)
+
     def _placed(
         self, name: str, tensor: Tensor, expected: Tensor, device: torch.device, dtype: torch.dtype | None
     ) -> Tensor:
-        target = dtype_for(self.model.arch, name, tensor, dtype)
+        target = dtype_for(self.model.arch, name, tensor, dtype) if dtype else self._stored_dtype(name)
         # A copy, so that the model does not change with the file or with the caller's tensors.
         copy = not self._container.disposable or tensor.nbytes != tensor.untyped_storage().nbytes()
         return tensor.reshape(expected.shape).to(device, target, copy=copy, memory_format=torch.contiguous_format)
@@ -182,7 +206,7 @@ def check(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
         raise CheckpointError(line(wrong, "has the misshapen tensor {}: " + shapes))
     if wrong := [name for name in found if not (found[name].is_floating_point() or _is_counter(name))]:
         raise CheckpointError(
-            line(wrong, f"has the tensor {{}} as {found[wrong[0]].dtype}; quantised weights do not load")
+            line(wrong, f"has the tensor {{}} quantised as {found[wrong[0]].dtype}, and no scale for it")
         )
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import CheckpointError, NotFoundError, VaezooError
+from .._errors import CheckpointError, MissingExtraError, NotFoundError, VaezooError
 from . import pickles, tensorfile
+from .gguf_file import GGUFFile
 
 MAX_JSON_BYTES = 16 << 20
 MAX_SHARDS = 1000
@@ -43,7 +44,7 @@ def blaming(label: object) -> Iterator[None]:
     try:
         yield
     except VaezooError as error:
-        if getattr(error, "blamed", False):
+        if getattr(error, "blamed", False) or isinstance(error, MissingExtraError):
             raise
         kind = type(error) if isinstance(error, CheckpointError) else CheckpointError
         blamed = kind(f"{label}: {' '.join(str(error).split()).rstrip('.')}{'' if str(error)[-1:] == '?' else '.'}")
@@ -86,23 +87,31 @@ def open_file(path: Path, shard: bool = False) -> Container:
     """The content decides what a file is, not its extension."""
     with blaming(path):
         head = _head(path, 512)
-        framed = head[8:9] == b"{" and head[5:8] == bytes(3)
-        if not framed and path.suffix.lower() == ".json" and not shard:
+        is_safetensors = head[8:9] == b"{" and head[5:8] == bytes(3)
+        if head.startswith(b"GGUF"):
+            kind, open_ = "GGUF file", _open_gguf
+        elif is_safetensors:
+            kind, open_ = "safetensors file", _open_safetensors
+        elif path.suffix.lower() == ".json" and not shard:
             return _open_shards(path)
-        if not framed:
-            _refuse_impostors(head)
-            if head[:2] != b"PK" and head[:1] != b"\x80":
-                raise CheckpointError("is neither a safetensors file nor a PyTorch checkpoint, or is truncated")
-            if head[:2] == b"PK" and not zipfile.is_zipfile(path):
-                raise CheckpointError("is a truncated PyTorch checkpoint. Download or copy it again")
+        else:
+            _require_pickle(path, head)
+            kind, open_ = "PyTorch checkpoint", _open_pickle
         try:
-            return _open_safetensors(path) if framed else _open_pickle(path)
+            return open_(path)
         except VaezooError:
             raise
         except Exception as error:  # Parsers raise whatever the damage happens to trip.
-            kind = "safetensors file" if framed else "PyTorch checkpoint"
             cause = str(error).partition("\n")[0][:120] or type(error).__name__
             raise CheckpointError(f"is a truncated or damaged {kind} ({cause})") from error
+
+
+def _require_pickle(path: Path, head: bytes) -> None:
+    _refuse_impostors(head)
+    if head[:2] != b"PK" and head[:1] != b"\x80":
+        raise CheckpointError("is neither a safetensors file nor a PyTorch checkpoint nor GGUF, or is truncated")
+    if head[:2] == b"PK" and not zipfile.is_zipfile(path):
+        raise CheckpointError("is a truncated PyTorch checkpoint. Download or copy it again")
 
 
 def of_mapping(weights: Mapping[str, Any]) -> Container:
@@ -125,6 +134,11 @@ def _open_safetensors(path: Path) -> Container:
 
 def _open_pickle(path: Path) -> Container:
     file = pickles.Pickle(path)
+    return Container(file.tensors, dict.fromkeys(file.tensors, file.read), disposable=True)
+
+
+def _open_gguf(path: Path) -> Container:
+    file = GGUFFile(path)
     return Container(file.tensors, dict.fromkeys(file.tensors, file.read), disposable=True)
 
 
@@ -160,5 +174,3 @@ def _refuse_impostors(head: bytes) -> None:
         raise CheckpointError("is a git-lfs pointer, not the file itself. Run `git lfs pull`, or download the file")
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--")):
         raise CheckpointError("is an HTML page, probably an error or a login page. Download the file again")
-    if text.startswith(b"gguf"):
-        raise CheckpointError("is a GGUF file, which is not supported")

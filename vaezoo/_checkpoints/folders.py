@@ -13,7 +13,8 @@ STEM = "diffusion_pytorch_model"
 CONFIG = "config.json"
 NEXT_CONFIG = ".config.next.json"
 """`save` writes this, then replaces the weights, and then renames this to `CONFIG`."""
-EXTENSIONS = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
+WRITTEN_EXTENSIONS = (".safetensors", ".sft", ".pt", ".pth", ".bin", ".ckpt")
+EXTENSIONS = (*WRITTEN_EXTENSIONS, ".gguf")
 
 Fetch = Callable[[str], Path | None]
 """A file by its name within the folder, or None if there is none."""

@@ -1,71 +1,140 @@
-"""Reads ComfyUI's int8 layers as plain weights."""
+"""Reads quantised layers as plain weights: float8 and int8 with scales. Other quantisations are refused by name."""
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._errors import CheckpointError
+from . import recognize
 from .files import Container
 
-_DESCRIPTION, _SCALE = ".comfy_quant", ".weight_scale"
-"""The tensors that such a layer has beside its weight."""
+_DESCRIPTION = "comfy_quant"
+_SCALES = ("weight_scale", "scale_weight")
+_OF_ACTIVATIONS = ("input_scale", "scale_input")
+"""They serve products in float8, and do not change the weights."""
+_OLDER_MARK = "scaled_fp8"
+_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+_OTHER_KINDS = {
+    r"weight_scale_2$": "NVFP4",
+    r"weight_scale_inv$": "float8 in blocks",
+    r"(absmax|quant_map|quant_state\..*|SCB|weight_format)$": "bitsandbytes",
+    r"(qweight|qzeros|g_idx|wscales)$": "packed integers, as by GPTQ, AWQ or Nunchaku",
+    r"weight\._(data|scale|shift)(\..*)?$": "Quanto",
+    r"_weight_(qdata|scale)$": "torchao",
+    r"(weight_)?(zero_point|packed)$": "integers with a zero point",
+}
+"""By the ending of a tensor that only such files have."""
+_WHAT_LOADS = "Of quantised weights, float8 and int8 with one scale for each row or tensor load, and GGUF"
+_SIGNS = re.compile(
+    rf"(^|\.)(({'|'.join((_DESCRIPTION, *_SCALES, *_OF_ACTIVATIONS, _OLDER_MARK))})$|{'|'.join(_OTHER_KINDS)})"
+)
+Finish = Callable[[Tensor], Tensor]
 
 
 def dequantising(container: Container) -> Container:
-    """`container`, with a float32 weight in place of the three tensors of each quantised layer."""
-    if not (layers := _layers_in(container.tensors)):
+    """`container`, with one float32 weight in place of the tensors of each quantised layer of its autoencoder."""
+    signs = {name for name in container.tensors if _SIGNS.search(name)}
+    if not signs:
         return container
+    signs &= recognize.names_in_autoencoder(container.tensors) | {name for name in signs if name.endswith(_OLDER_MARK)}
+    layers = sorted({name.rpartition(".")[0] for name in signs if not name.endswith(_OLDER_MARK)})
+    settings = _settings_of(container, layers)
+    for layer in layers:
+        if (format_ := settings[layer].get("format", _FORMATS[0])) not in _FORMATS:
+            raise _lacking(layer, repr(format_)[:40])
+    for ending, kind in _OTHER_KINDS.items():
+        if found := sorted(name for name in signs if re.search(rf"\.{ending}", name)):
+            raise _lacking(re.sub(rf"(\.weight)?\.{ending}", "", found[0]), kind)
+
+    tensors = {name: tensor for name, tensor in container.tensors.items() if name not in signs}
+    scales: dict[str, str] = {}
+    rotations: dict[str, Finish] = {}
+    for layer in layers:
+        name, scale = f"{layer}.weight", next((f"{layer}.{end}" for end in _SCALES if f"{layer}.{end}" in signs), None)
+        if name not in tensors or scale is None:
+            raise CheckpointError(
+                f"has the quantised layer {layer} without its {'scale' if name in tensors else 'weight'}"
+            )
+        weight = tensors[name]
+        if not (weight.is_floating_point() or weight.dtype == torch.int8):
+            raise _lacking(layer, f"values that are packed into {weight.dtype}")
+        if not _is_by_rows(container.tensors[scale], weight):
+            raise _lacking(layer, f"blocks, with scales of the shape {tuple(container.tensors[scale].shape)}")
+        if settings[layer].get("convrot"):
+            rotations[name] = _rotation(layer, weight, settings[layer].get("convrot_groupsize", 256))
+        scales[name] = scale
+        tensors[name] = weight.float()
+    scaled = with_scaled_rows(container, scales, rotations)
+    return replace(scaled, tensors=tensors, readers={n: read for n, read in scaled.readers.items() if n in tensors})
+
+
+def with_scaled_rows(
+    container: Container, scales: Mapping[str, str], finishes: Mapping[str, Finish] | None = None
+) -> Container:
+    """`container`, which reads each tensor in `scales` times the tensor named there, in at least float32."""
+    if not scales:
+        return container
+    for name, scale in scales.items():
+        if not _is_by_rows(container.tensors[scale], container.tensors[name]):
+            raise CheckpointError(f"has the misshapen tensor {scale}, which must have a value for each row of {name}")
 
     def read(names: Sequence[str]) -> dict[str, Tensor]:
-        quantised = [layer for name in names if (layer := name.removesuffix(".weight")) in layers]
-        parts = [layer + part for layer in quantised for part in (_DESCRIPTION, _SCALE)]
-        return dequantised(container.read([*names, *parts]))
+        found = container.read(list(dict.fromkeys([*names, *(scales[name] for name in names)])))
+        products = {name: _product(found[name], found[scales[name]]) for name in names}
+        return {name: (finishes or {}).get(name, lambda same: same)(one) for name, one in products.items()}
 
-    tensors = dequantised(container.tensors)
-    return replace(container, tensors=tensors, readers=dict.fromkeys(tensors.keys() & container.readers.keys(), read))
-
-
-def dequantised(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    plain = dict(tensors)
-    for layer in _layers_in(tensors):
-        description, scale, weight = (
-            plain.pop(layer + _DESCRIPTION),
-            plain.pop(layer + _SCALE),
-            plain[f"{layer}.weight"],
-        )
-        if not weight.is_meta:
-            group = _rotated_columns(layer, description, weight, scale)
-            weight = weight.float() * scale.float().reshape(-1, 1)
-            weight = (
-                (weight.reshape(-1, group) @ _hadamard(group).to(weight.device)).view_as(weight) if group else weight
-            )
-        plain[f"{layer}.weight"] = weight.float()
-    return plain
+    return replace(container, readers=container.readers | dict.fromkeys(scales.keys() & container.readers.keys(), read))
 
 
-def _layers_in(tensors: Mapping[str, Tensor]) -> set[str]:
-    layers = (name.removesuffix(_DESCRIPTION) for name in tensors if name.endswith(_DESCRIPTION))
-    return {layer for layer in layers if layer + _SCALE in tensors and f"{layer}.weight" in tensors}
+def _product(values: Tensor, scale: Tensor) -> Tensor:
+    wide = torch.float64 if values.dtype == torch.float64 else torch.float32
+    return values.to(wide) * scale.to(wide).reshape(-1, *[1] * (values.ndim - 1))
 
 
-def _rotated_columns(layer: str, description: Tensor, weight: Tensor, scale: Tensor) -> int:
-    """How many consecutive columns were rotated together. 0 if none were."""
+def _is_by_rows(scale: Tensor, values: Tensor) -> bool:
+    if not scale.is_floating_point() or not values.ndim:
+        return False
+    return scale.numel() == 1 or scale.numel() == len(scale) == len(values)
+
+
+def _lacking(layer: str, kind: str) -> CheckpointError:
+    return CheckpointError(f"has {layer[:120]} quantised as {kind}, which is not supported. {_WHAT_LOADS}")
+
+
+def _settings_of(container: Container, layers: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """What ComfyUI says of each layer, in a tensor beside its weight or in the header. Empty if it says nothing."""
+    names = [name for layer in layers if (name := f"{layer}.{_DESCRIPTION}") in container.readers]
+    tensors = container.read(names)
+    settings = {}
+    source = "_quantization_metadata"
     try:
-        settings = json.loads(bytes(description.flatten().tolist()))
-        settings = settings.get("params", {}) | settings
-    except (ValueError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"has a damaged {layer}{_DESCRIPTION}") from error
-    if settings.get("format") != "int8_tensorwise":
-        raise CheckpointError(f"has {layer} quantised as {settings.get('format')!r:.40}. Only int8_tensorwise loads")
-    group = settings.get("convrot_groupsize", 256) if settings.get("convrot") else 0
-    is_whole = weight.dtype == torch.int8 and weight.ndim == 2 and scale.numel() in (1, len(weight))
-    if not is_whole or (group and (group not in [4**n for n in range(1, 7)] or weight.shape[1] % group)):
+        in_header = json.loads(container.metadata.get(source, "{}")).get("layers", {})
+        for layer in layers:
+            if (source := f"{layer}.{_DESCRIPTION}") in tensors:
+                found = json.loads(bytes(tensors[source].flatten().tolist()))
+            else:  # The header may name a layer without the prefix that the autoencoder has in a full checkpoint.
+                source, parts = "_quantization_metadata", layer.split(".")
+                endings = (".".join(parts[first:]) for first in range(len(parts)))
+                found = next((in_header[ending] for ending in endings if ending in in_header), {})
+            found = {"format": found} if isinstance(found, str) else found
+            settings[layer] = found.get("params", {}) | found
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"has a damaged {source[:120]}") from error
+    return settings
+
+
+def _rotation(layer: str, weight: Tensor, group: object) -> Finish:
+    """What undoes the rotation of each `group` consecutive columns."""
+    if group not in [4**n for n in range(1, 7)] or weight.ndim != 2 or weight.shape[1] % group:  # type: ignore[operator]
         raise CheckpointError(f"has the misshapen quantised layer {layer}")
-    return int(group)
+    size = int(group)  # type: ignore[call-overload]
+    return lambda rotated: (rotated.reshape(-1, size) @ _hadamard(size).to(rotated)).view_as(rotated)
 
 
 @functools.cache

@@ -31,7 +31,6 @@ _DENOISER = (
 _UNSUPPORTED = {
     r"(^|\.)quantize\.": "a VQ autoencoder",
     r"time_mixer|time_stack|time_conv_out": "Stable Video Diffusion's temporal decoder",
-    r"conv_in_x_t": "LTX's diffusion decoder",
     r"condition_encoder": "an asymmetric autoencoder",
     r"decoder_unet": "a consistency decoder",
     r"(^|decoder\.)blocks\.0\.scale1$": "Sol-H3's decoder",
@@ -59,6 +58,12 @@ def select(tensors: Mapping[str, Tensor]) -> tuple[Family, dict[str, str], list[
     inside = {name: own for name, own in inside.items() if own not in family.unread}
     others = sorted({_root(own) for own in inside.values()} - {*_HALVES, *family.outside_halves})
     return family, {name: own for name, own in inside.items() if _root(own) not in others}, others + beside
+
+
+def names_in_autoencoder(names: Collection[str]) -> set[str]:
+    """Those of the autoencoder's own layers, whatever their shapes and its family are."""
+    roots = {*_HALVES, *(root for family in families().values() for root in family.outside_halves)}
+    return {name for name, own in _inside({name: unwrapped(name) for name in names}).items() if _root(own) in roots}
 
 
 def family_of(tensors: Mapping[str, Tensor]) -> Family:

@@ -51,6 +51,10 @@ class Family:
     """Those of them that the authors' code requires, as they are written in its layouts."""
     statistics_as_tensors: tuple[str, ...] = ()
     """Config keys that some files hold as tensors. They are among `unread` too."""
+    passed_on: tuple[str, ...] = ()
+    """Trained tensors for which a model may have no place. It then keeps them aside, for saving in `layouts`."""
+    absorbed: Callable[[Names], Mapping[str, Collection[str]]] = lambda names: {}
+    """The tensors that older files have and the model lacks. Each gives the ones whose rows it multiplies."""
     zeros_if_absent: tuple[str, ...] = ()
     locate: Callable[[Names], dict[str, str] | None] = lambda names: None
     """For files whose names do not begin with a half: their names within the model, or None for any other file."""

@@ -33,6 +33,8 @@ class Record:
     """What its file's name contains, for a model that tensors cannot tell from another."""
     previews: tuple[str, ...] = ()
     """The models whose latents this one decodes."""
+    absent_halves: tuple[str, ...] = ()
+    """Those of its family that its file lacks."""
     advice_if_gated: str = ""
     encoder_sample: tuple[str, tuple[float, ...]] | None = None
     """One small tensor of the trained encoder, by which a file without a config is known to have these latents."""

@@ -53,6 +53,9 @@ class Backend:
     unfold: Kernel
     attention: Kernel
     """Its workspace is in bytes, and is given the shapes of the queries and the keys."""
+    rotated_heads: Kernel
+    window_attention: Kernel
+    """Its workspace is in bytes too."""
 
     @property
     def prefers_bands(self) -> bool:

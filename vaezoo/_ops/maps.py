@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._bands.graph import Graph, LazyMap, TensorOrLazy, rowwise
+from .._bands.graph import Graph, LazyMap, TensorOrLazy, all_at_once, reduce, rowwise
 from .._kernels.convolution import Applied
 from .._kernels.interface import Backend, Kernel
 from .._kernels.select import select
@@ -63,6 +63,21 @@ def like(given: FeatureMap, result: TensorOrLazy) -> FeatureMap:
 def mapped(fn: Callable[..., Tensor], x: FeatureMap, *others: FeatureMap, **how: Any) -> FeatureMap:
     """`rowwise` for any kind of map. The result has the shape of `x` unless `shape` is given."""
     return like(x, rowwise(fn, computed(x), *map(computed, others), **{"shape": x.shape, **how}))
+
+
+def with_whole_map(fn: Callable[[Tensor], Tensor], x: FeatureMap, *, shape: Sequence[int], copies: float) -> FeatureMap:
+    """`fn(x)`, for a function that needs all rows of a small map at once. `copies` are as for `rowwise`."""
+    source = computed(x)
+    return like(x, fn(source) if isinstance(source, Tensor) else all_at_once(fn, source, shape, x.dtype, copies))
+
+
+def once_finished(x: FeatureMap, *others: FeatureMap) -> list[FeatureMap]:
+    """The same maps. In bands, what reads them begins only when all rows of `x` are computed."""
+    graph = graph_of(x)
+    if graph is None or not graph.banded:
+        return [x, *others]
+    finished = reduce(computed(x), lambda band: band.new_zeros(1), lambda parts: parts[0], part_bytes=x.dtype.itemsize)
+    return [mapped(lambda band, _: band.clone(), one, reductions=[finished]) for one in (x, *others)]
 
 
 def apply(

@@ -44,7 +44,7 @@ class Cuts:
             return x
         given = self._box_of(x, wanted.whole)
         start = [own - other for own, other in zip(wanted.start, given.start)]
-        return like(x, _cut(computed(x), start, wanted.size))
+        return cut(x, start, wanted.size)
 
     def of_constant(self, values: Tensor, beside: FeatureMap) -> Tensor:
         box = self._box_of(beside, values.shape[-2:])
@@ -62,14 +62,15 @@ def narrowed(module: nn.Module, x: FeatureMap) -> FeatureMap:
     return x if narrowing is None else narrowing.of_input(module, x)
 
 
-def _cut(x: Tensor | LazyMap, start: Sequence[int], size: Sequence[int]) -> Tensor | LazyMap:
-    """A copy, because a view would keep all of `x` alive."""
-    if isinstance(x, Tensor):
-        return _part(x, start, size).clone()
+def cut(x: FeatureMap, start: Sequence[int], size: Sequence[int]) -> FeatureMap:
+    """Some rows and columns of `x`. They are a copy, because a view would keep all of `x` alive."""
+    source = computed(x)
+    if isinstance(source, Tensor):
+        return like(x, _part(source, start, size).clone())
     (top, left), width = start, size[1]
     operation = Operation(lambda: lambda _, band: band.narrow(-1, left, width).clone(), lambda _: 0)
     shifted_rows = ReceptiveField(above=-top, below=top)
-    return LazyMap(x.graph, (*x.shape[:-2], *size), x.dtype, operation, ((x, shifted_rows),))
+    return like(x, LazyMap(source.graph, (*x.shape[:-2], *size), x.dtype, operation, ((source, shifted_rows),)))
 
 
 def _part(x: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:

@@ -68,6 +68,9 @@ def norm(
     elif is_ordinary(layer, RMSNorm) and (scale is None or (by_sample and layer.weight is None)):
         weight, bias = (scale, shift) if by_sample else _parameters(layer, x, "weight", "bias")
         y = _pixel_norm(x, weight, bias, layer.eps, name)  # type: ignore[arg-type]
+    elif is_ordinary(layer, nn.RMSNorm) and not by_map and layer.elementwise_affine and layer.eps:
+        (weight,) = _parameters(layer, x, "weight")
+        y = _pixel_norm(x, scale * weight.to(scale) if by_sample else weight, shift, layer.eps, name)  # type: ignore[arg-type]
     else:
         y = _other_norm(layer, x)
         if by_map:
@@ -96,13 +99,20 @@ def _other_norm(layer: nn.Module, x: FeatureMap) -> FeatureMap:
         return mapped(lambda band: nn.functional.batch_norm(band, *values, eps=layer.eps), x)  # type: ignore[arg-type,misc]
     if isinstance(layer, nn.LayerNorm):
         return _layer_norm(layer, x)
+    if isinstance(layer, nn.RMSNorm):
+        return _with_channels_last(layer, x)
     return call(layer, x, local=fixed or isinstance(layer, PixelNorm | RMSNorm))
+
+
+def _with_channels_last(layer: nn.Module, x: FeatureMap) -> FeatureMap:
+    """Calls one of torch's norms over the last axis."""
+    return call(layer, x, around=lambda invoke, rows: channels_second(invoke(rows.movedim(1, -1))), local=True)
 
 
 def _layer_norm(layer: nn.LayerNorm, x: FeatureMap) -> FeatureMap:
     """Over the channels of each pixel."""
     if not is_ordinary(layer, nn.LayerNorm) or is_offloaded(layer):
-        return call(layer, x, around=lambda invoke, rows: channels_second(invoke(rows.movedim(1, -1))), local=True)
+        return _with_channels_last(layer, x)
     weight, bias = (v if v is None else v.to(x.dtype) for v in _parameters(layer, x, "weight", "bias"))
 
     def normed(band: Tensor) -> Tensor:

@@ -198,7 +198,7 @@ class _Counter:
                     leaves=leaves,
                 )
         recorded = max(live_at_output, default=live.peak) - given_bytes
-        peak = live.peak + x.nbytes
+        peak = live.peak + x.nbytes + request.noise_bytes
         if self._survey.slow_layers:  # With a graph of other people's code, nothing is freed before the chunk is done.
             peak += recorded
         # Autocast keeps a copy of each weight for each chunk.

@@ -173,7 +173,8 @@ def _step_candidates(call: Call, room: float, fixed: FixedChunks | None) -> Iter
         batches, spans = [fixed.plan.samples], [fixed.plan.span]
     else:
         batches = [None, 1] if limits.may_split_batch(call) else [None]
-        spans = [request.timing.span, 1] if limits.may_choose_chunks(call) else [request.timing.span]
+        has_choice = limits.may_choose_chunks(call) and not request.timing.takes_whole_clips(request.direction)
+        spans = [request.timing.span, 1] if has_choice else [request.timing.span]
     # Where nothing tells how much room there is, the leaner way is the safe one.
     must_checkpoint = request.checkpointing or room == math.inf
     for samples in batches:

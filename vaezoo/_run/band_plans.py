@@ -70,7 +70,7 @@ def _candidates(call: Call, reason: str, like: Plan | None, cuts_freely: bool) -
     if like is not None:
         spans, samples, splits_batch = [like.span], like.samples or request.batch, False
     else:
-        spans = _spans(request) if cuts_freely or limits.may_choose_chunks(call) else [request.timing.span]
+        spans = _spans(call) if cuts_freely or limits.may_choose_chunks(call) else [request.timing.span]
         samples = request.batch
         splits_batch = limits.is_batch_of_clips(request) and (cuts_freely or call.survey.may_split_batch)
     plans = [
@@ -83,10 +83,13 @@ def _candidates(call: Call, reason: str, like: Plan | None, cuts_freely: bool) -
     return list(dict.fromkeys(plans))
 
 
-def _spans(request: Request) -> list[int]:
+def _spans(call: Call) -> list[int]:
     """The lengths of chunk that are worth trying, with the fastest first."""
+    request = call.request
     if not request.timing.free:
         return [1]
+    if request.timing.takes_whole_clips(request.direction):
+        return [limits.usual_span(call)]
     spans = [1]
     if not request.streams:
         spans.insert(0, max(request.timing.span, _span_in_processors_cache(request)))

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .model import Network
 
 Map = TypeVar("Map", Tensor, LazyMap)
+NOISE = "noise"
+"""The condition from which a diffusion decoder makes its pixels."""
 
 
 class Call(NamedTuple):
@@ -61,8 +63,9 @@ class Call(NamedTuple):
             keywords["conditions"] = self.conditions
         if chunk.flush_lookahead is not None:
             keywords["flush_lookahead"] = chunk.flush_lookahead
-        if self.request.arch.tiled:
+        if self.request.settings is not None:
             keywords["settings"] = self.request.settings
+        if self.request.arch.tiled:
             keywords["tiles"] = tiles
             keywords["wanted_pixels"] = self.wanted_pixels
         steps = self.model._compiled_steps if compiled else STEPS

@@ -203,7 +203,7 @@ def _count_on_whole_tensors(call: Call, plan: Plan, chunk: Chunk, cache: CacheSh
     at_the_end = counter.live
     if y is not None and request.options.output_dtype is not None:
         at_the_end += CONVERSION_BYTES * math.prod(y.shape)
-    peak = max(counter.peak, at_the_end) + counter.resident + _padding_bytes(request, chunk)
+    peak = max(counter.peak, at_the_end) + counter.resident + _input_bytes(request, chunk)
     return shapes_of(next_cache), _WholeCost(peak, counter.prepared)
 
 
@@ -245,14 +245,14 @@ def _count_in_bands(
 ) -> tuple[CacheShapes, _BandedCost]:
     request = call.request
     assert plan.bands is not None
-    padding = _padding_bytes(request, chunk)
+    beside = _input_bytes(request, chunk)
     x = blank(request.chunk_shape(chunk), request)
     entries = {key: _blank_entry(request, plan.bands, chunk, key, shape) for key, shape in cache.items()}
     owns_cache = request.owns_cache_before(chunk)
     graph = BandGraph(call, plan.bands, chunk, x, cache=entries, owns_cache=owns_cache, counted_rank=rank)
     limit_without_margin = (limit - SMALL_TENSORS + 1) / MARGIN
-    count = graph.count(limit_without_margin - padding)
-    return count.next_cache, _BandedCost(count.peak + padding, rank, chunk, cache, count.host)
+    count = graph.count(limit_without_margin - beside)
+    return count.next_cache, _BandedCost(count.peak + beside, rank, chunk, cache, count.host)
 
 
 def _blank_entry(request: Request, bands: Bands, chunk: Chunk, key: str, shape: Shape) -> torch.Tensor:
@@ -262,8 +262,7 @@ def _blank_entry(request: Request, bands: Bands, chunk: Chunk, key: str, shape: 
     return torch.empty((), dtype=entry.dtype, device="cpu").expand(shape) if is_parked else entry
 
 
-def _padding_bytes(request: Request, chunk: Chunk) -> int:
-    """Padding copies the chunk's input, one axis after the other."""
-    if not request.pads(chunk):
-        return 0
-    return 2 * math.prod(request.chunk_shape(chunk)) * request.dtype.itemsize
+def _input_bytes(request: Request, chunk: Chunk) -> int:
+    """Of the inputs that are not the caller's: the noise, and the copies that padding makes, axis by axis."""
+    copies = 2 if request.pads(chunk) else 0
+    return request.noise_bytes + copies * math.prod(request.chunk_shape(chunk)) * request.dtype.itemsize

@@ -1,7 +1,8 @@
 """What a family provides, and how a call of it becomes a `Call`. The public calls are in `_autoencoder.py`."""
 
+import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,13 @@ from .._kernels.compiling import CompiledSteps
 from .._kernels.select import select
 from .._kernels.tensors import is_traced
 from .._kernels.torch_private import is_transformed
-from .._latents import Statistics, require_generators
+from .._latents import Statistics, require_generators, standard_normal
 from .._ops import Carried, FeatureMap
 from .._ops.offloading import execution_device
 from .._ops.ordinary import base_of, declared_weight, fallback_reason
 from .._ops.weights import compute_dtype
 from .._shapes import Shape
-from .call import Call
+from .call import NOISE, Call
 from .options import Extras, Options
 from .request import GradientNeed, Request
 from .snapshot import ModuleSnapshot, snapshot_of
@@ -55,6 +56,8 @@ class Network(nn.Module):
     decoder: Any
     quant_conv: Any
     post_quant_conv: Any
+    _absent_halves: ClassVar[tuple[str, ...]] = ()
+    """Those that the family has and this class never builds."""
 
     def __init__(self, arch: Arch) -> None:
         nn.Module.__init__(self)  # Not super(): in the swap-in, that would build the network of diffusers too.
@@ -64,6 +67,8 @@ class Network(nn.Module):
         """The config values that are a guess. No file gets them."""
         self._comfyui_settings: dict[str, Tensor] = {}
         """The tensors of `Family.comfyui_settings` that the model's file had."""
+        self._passed_on: dict[str, Tensor] = {}
+        """The tensors of `Family.passed_on` that the model's file had."""
         self._compiled_steps: CompiledSteps | None = None
         self._max_memory: int | None = None
         """The budget of the calls that name none."""
@@ -88,6 +93,12 @@ class Network(nn.Module):
 
     def _step_settings(self) -> Hashable:
         """The usual value of `Request.settings`."""
+        return None
+
+    def _settings_for(self, steps: object) -> Hashable:
+        """`Request.settings` for a caller's `steps`. None stands for the usual ones."""
+        if steps is not None:
+            raise UsageError("This model's decoder is no diffusion model, and takes no steps=.")
         return None
 
     def _statistics(self) -> Statistics | None:
@@ -156,9 +167,12 @@ class Network(nn.Module):
         cache = position.cache
         conditions: dict[str, Tensor] = {}
         inputs: list[Tensor] = []
+        noise_shape = self.arch.noise_shape(direction, shape)
         if x is not None:
             fixed = dict(position.fixed_conditions)
             conditions = self._conditions(direction, x, fixed, timestep=extras.timestep, generator=extras.generator)
+            if noise_shape:
+                conditions[NOISE] = _noise(noise_shape, dtype, device, extras)
             inputs = [x, *conditions.values(), *(cache or {}).values()]
         snapshot = None if is_traced() else snapshot_of(self._roots(direction))
         frames = timing.emitted(direction, shape[2], position.frames_seen, position.ends) if len(shape) == 5 else 1
@@ -187,6 +201,7 @@ class Network(nn.Module):
             settings=extras.settings or self._step_settings(),
             may_park=may_park(device, options),
             parked_entries=_parked_entries(cache, device),
+            noise_bytes=math.prod(noise_shape) * dtype.itemsize if noise_shape else 0,
         )
         return Call(self, request, conditions, snapshot)
 
@@ -196,10 +211,10 @@ class Network(nn.Module):
     def _placement(self, direction: Direction, x: Tensor | None) -> tuple[torch.device, torch.dtype]:
         """The device on which the first layer computes, and its dtype."""
         half = getattr(self, HALVES[direction][0])
-        convolutions = _convolutions(self._end_layers(direction)[0]) or _convolutions(half)
-        if not convolutions:
+        layers = _weighted_layers(self._end_layers(direction)[0]) or _weighted_layers(half)
+        if not layers:
             return (torch.device("cpu"), torch.float32) if x is None else (x.device, x.dtype)
-        layer = convolutions[0]
+        layer = layers[0]
         device = self._device_of(layer, half, x)
         input_dtype = getattr(self, "dtype", torch.float32) if x is None else x.dtype
         if input_dtype.itemsize == 1:  # A format for storage only.
@@ -222,6 +237,12 @@ def may_park(device: torch.device, options: Options) -> bool:
     return not is_traced() and options.group is None and devices.can_park(device)
 
 
+def _noise(shape: Shape, dtype: torch.dtype, device: torch.device, extras: Extras) -> Tensor:
+    if extras.noise is not None:
+        return extras.noise.to(device, dtype)
+    return standard_normal(torch.empty((), dtype=dtype, device=device).expand(shape), extras.generator)
+
+
 def _parked_entries(cache: Cache | None, device: torch.device) -> tuple[str, ...]:
     if not cache or device.type == "cpu":
         return ()
@@ -242,23 +263,23 @@ def _shapes_of(cache: Cache | None) -> tuple[tuple[str, Shape], ...] | None:
     return None if cache is None else tuple([(key, tuple(entry.shape)) for key, entry in cache.items()])
 
 
-def _convolutions(module: nn.Module | None) -> list[nn.Conv2d | nn.Conv3d]:
-    """The convolutions in `module`, without the adapters of a LoRA."""
+def _weighted_layers(module: nn.Module | None) -> list[nn.Conv2d | nn.Conv3d | nn.Linear]:
+    """The convolutions and the linear layers in `module`, without the adapters of a LoRA."""
     if module is None:
         return []
     base = base_of(module)
-    if isinstance(base, nn.Conv2d | nn.Conv3d):
+    if isinstance(base, nn.Conv2d | nn.Conv3d | nn.Linear):
         return [base]
-    return [layer for child in module.children() for layer in _convolutions(child)]
+    return [layer for child in module.children() for layer in _weighted_layers(child)]
 
 
 def _input_channels(module: nn.Module | None) -> int:
-    """The inputs of the first convolution in `module`, or 0 if it has none."""
-    layers = _convolutions(module)
-    return declared_weight(layers[0]).shape[1] * layers[0].groups if layers else 0
+    """The inputs of the first such layer in `module`, or 0 if it has none."""
+    layers = _weighted_layers(module)
+    return declared_weight(layers[0]).shape[1] * getattr(layers[0], "groups", 1) if layers else 0
 
 
 def _output_channels(module: nn.Module | None) -> int:
-    """The outputs of the last convolution in `module`, or 0 if it has none."""
-    layers = _convolutions(module)
+    """The outputs of the last such layer in `module`, or 0 if it has none."""
+    layers = _weighted_layers(module)
     return declared_weight(layers[-1]).shape[0] if layers else 0

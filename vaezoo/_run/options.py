@@ -68,3 +68,5 @@ class Extras(NamedTuple):
     """In place of the model's own."""
     settings: Hashable = None
     """In place of the family's usual `Request.settings`."""
+    noise: Tensor | None = None
+    """In place of a diffusion decoder's own draw."""

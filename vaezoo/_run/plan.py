@@ -91,8 +91,8 @@ def _refuse_impossible_options(call: Call) -> None:
             f"{call.survey.slow_layers[path]}. If the block is hooked, hook its layers instead, and compile with "
             f"vae.compile(); or leave out {option}."
         )
-    if call.request.arch.tiled and option in ("wrap", "group"):
-        raise UsageError(f"This model is defined on tiles, each with a border of its own, so it takes no {option}.")
+    if option in ("wrap", "group") and (cause := call.request.arch.why_not_across_edges(call.request.direction)):
+        raise UsageError(f"{cause}, so it takes no {option}.")
 
 
 def _swept_if_needed(call: Call, room: float) -> Plan:

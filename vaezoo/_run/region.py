@@ -114,7 +114,7 @@ def _crops(request: Request, places: Sequence[_Place], region: Sequence[range]) 
 def _places(call: Call) -> list[_Place]:
     """In running order. They all come after the last layer that sees the whole picture, as a hooked one does."""
     request = call.request
-    if request.arch.tiled or call.survey.opaque is not None:
+    if request.arch.why_not_across_edges("decode") or call.survey.opaque is not None:  # A cut would be an edge.
         return []
     frames = [min(request.shape[2], RECORDED_FRAMES)] if request.is_clip else []
     shape = (1, request.shape[1], *frames, *request.shape[-2:])

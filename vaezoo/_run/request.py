@@ -65,6 +65,8 @@ class Request:
     """With a region: where on each axis of `size` it begins in what the network gives."""
     crops: tuple[tuple[str, Box], ...] = ()
     """With a region: by path, what some modules get of their input."""
+    noise_bytes: int = 0
+    """Of a diffusion decoder's noise. It is drawn for all samples at once, and held until the call ends."""
 
     @property
     def batch(self) -> int:
@@ -122,7 +124,9 @@ class Request:
 
     def widest(self, chunks: Sequence[Chunk], history: int = 0) -> int:
         """About the elements of one sample's largest activation, with `history` more frames."""
-        pixels = math.prod(self.latent_sides) * self.arch.spatial_factor**2 * (history + self.most_frames(chunks))
+        least_frames, *sides = self.arch.computed_latents(self.direction, (1, *self.latent_sides))
+        frames = max(self.most_frames(chunks), 1 + (least_frames - 1) * self.timing.factor)
+        pixels = math.prod(sides) * self.arch.spatial_factor**2 * (history + frames)
         return math.ceil(pixels * self.arch.values_per_pixel(self.direction))
 
     def chunk_shape(self, chunk: Chunk) -> Shape:

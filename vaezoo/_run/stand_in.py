@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels.tensors import autocast_dtype
-from .call import Call
+from .call import NOISE, Call
 from .request import Request
 from .snapshot import snapshot_of
 
@@ -30,6 +30,8 @@ def stand_in(call: Call, stock: bool) -> Call:
     }
     if not conditions and request.direction == "decode":
         conditions = model._conditions("decode", blank(request.shape, request), {})
+        if noise_shape := request.arch.noise_shape("decode", request.shape):
+            conditions[NOISE] = blank(noise_shape, request)
     return Call(model, request, conditions, snapshot_of(model._roots(request.direction)))
 
 

@@ -39,7 +39,7 @@ from .._ops.sequences import doubles_sides, repeats_pixels
 T = TypeVar("T")
 MOST_ANSWERS = 2048
 """The plans and counts that are kept for one survey. One size of input takes from one to a few dozen."""
-_NORMS = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm, PixelNorm, RMSNorm)
+_NORMS = (nn.GroupNorm, nn.BatchNorm2d, nn.LayerNorm, nn.RMSNorm, PixelNorm, RMSNorm)
 _ACTIVATIONS = (nn.SiLU, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Mish)
 _HAVE_KERNELS = (*_NORMS, *_ACTIVATIONS, nn.Identity, nn.Linear, nn.Dropout)
 _BY_PIXEL_PACKAGES = ("torch.nn.modules.activation", "torch.nn.modules.dropout")

@@ -104,7 +104,7 @@ class Codec:
 
     @torch.no_grad()
     def decode(self, z: Tensor) -> Tensor:
-        return Autoencoder.decode(self.vae, z, **self._options)
+        return Autoencoder.decode(self.vae, z, generator=_seeded(), **self._options)
 
     def chunks(self, frames: Iterable[Tensor]) -> Iterator[Tensor]:
         """Frames (..., H, W) joined to the runs (..., T, H, W) that `encode_clip` takes."""
@@ -136,7 +136,9 @@ class Codec:
     def decode_clip(self, chunks: Iterable[Tensor], window: Any = None) -> Iterator[Tensor]:
         """Latents as `recut_for_decoding` or `latent_chunks` cuts them, to pixels. All are (B, C, T, H, W)."""
         if self.vae.causal:
-            yield from self.vae.decode_stream(chunks, window=window or self.window, **self._options)
+            yield from self.vae.decode_stream(
+                chunks, window=window or self.window, generator=_seeded(), **self._options
+            )
         else:
             yield from (self.decode(z.squeeze(2)).unsqueeze(2) for z in chunks)
 
@@ -156,3 +158,8 @@ class Codec:
 
     def latent_chunks(self, z: Tensor) -> Iterable[Tensor]:
         return z.split(self.vae.arch.timing.sizes("decode", z.shape[2], True, 2) if self.vae.causal else 1, 2)
+
+
+def _seeded() -> torch.Generator:
+    """For the decoders that draw noise, so that a file gives the same pixels in each run and on each device."""
+    return torch.Generator().manual_seed(0)

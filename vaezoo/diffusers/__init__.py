@@ -21,6 +21,7 @@ from ._classes.h3 import (
 from ._classes.hunyuan import AutoencoderKLHunyuanVideo, AutoencoderKLHunyuanVideo15
 from ._classes.kl import AutoencoderKL, AutoencoderKLFlux2
 from ._classes.ltx import AutoencoderKLLTX2Video, AutoencoderKLLTXVideo
+from ._classes.ltx25 import LTX2VideoDiffusionDecoderModel
 from ._classes.tiny import AutoencoderTiny
 from ._classes.wan import AutoencoderKLQwenImage, AutoencoderKLQwenImage21, AutoencoderKLWan
 from ._deriving import their_class as _their_class
@@ -43,12 +44,13 @@ __all__ = [
     "AutoencoderKLQwenImage21",
     "AutoencoderKLWan",
     "AutoencoderTiny",
+    "LTX2VideoDiffusionDecoderModel",
     "load",
     "swap",
 ]
 
 # Each class derives from diffusers' own, so an older diffusers has fewer.
-_ABSENT = [name for name in __all__ if name.startswith("Autoencoder") and _their_class(name) is None]
+_ABSENT = [name for name in __all__ if name[0].isupper() and _their_class(name) is None]
 for _name in _ABSENT:
     __all__.remove(_name)
     del globals()[_name]

@@ -54,7 +54,7 @@ class Adapter(Autoencoder, ModelMixin, ConfigMixin, PeftAdapterMixin, metaclass=
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if cls.__module__.startswith("vaezoo.") and cls.__name__.startswith("Autoencoder"):
+        if cls.__module__.startswith("vaezoo.") and "_arch_kind" in vars(cls):
             cls.__module__ = "vaezoo.diffusers"  # A saved pipeline stores this path.
 
     @apply_forward_hook

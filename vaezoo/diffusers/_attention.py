@@ -8,6 +8,7 @@ from torch import nn
 from .._errors import UsageError
 from .._families.h3 import transformer as h3
 from .._families.kl import model as kl
+from .._families.ltx25 import blocks as ltx25
 
 _EQUIVALENT = (
     "AttnProcessor",
@@ -18,11 +19,13 @@ _EQUIVALENT = (
 )
 
 
+def is_a_models_own(processor: Any) -> bool:
+    return type(processor).__module__.startswith("diffusers.models.autoencoders.")
+
+
 def require_equivalent(processor: Any) -> None:
-    is_a_models_own = type(processor).__module__.startswith("diffusers.models.autoencoders.")
-    if not is_a_models_own and type(processor) not in [
-        getattr(attention_processor, name, None) for name in _EQUIVALENT
-    ]:
+    general_ones = [getattr(attention_processor, name, None) for name in _EQUIVALENT]
+    if not is_a_models_own(processor) and type(processor) not in general_ones:
         raise UsageError(
             f"The attention processor {type(processor).__name__} is not supported: vaezoo has one attention, and "
             "would ignore it. Use diffusers' class for this."
@@ -54,6 +57,17 @@ class H3Attention(_WithProcessor, h3.Attention):  # type: ignore[misc]
     pass
 
 
+class LTX25Attention(_WithProcessor, ltx25.Attention):  # type: ignore[misc]
+    pass
+
+
+_WITH_PROCESSOR: dict[type, type] = {
+    kl.Attention: Attention,
+    h3.Attention: H3Attention,
+    ltx25.Attention: LTX25Attention,
+}
+
+
 class AttentionSwitches(nn.Module):
     @property
     def attn_processors(self) -> dict[str, Any]:
@@ -82,6 +96,6 @@ class AttentionSwitches(nn.Module):
 
     def _add_processors(self) -> None:
         for module in self.modules():
-            if type(module) in (kl.Attention, h3.Attention):
-                module.__class__ = Attention if type(module) is kl.Attention else H3Attention
+            if type(module) in _WITH_PROCESSOR:
+                module.__class__ = _WITH_PROCESSOR[type(module)]
                 module.processor = attention_processor.AttnProcessor2_0()

@@ -1,5 +1,6 @@
 """Turns a model from `vaezoo.load` into the class that pipelines take."""
 
+import copy
 import warnings
 from typing import Any
 
@@ -18,6 +19,7 @@ _USUAL = ("sd15-vae", "flux1-vae", "cogvideox-5b-vae")
 def from_native(vae: Autoencoder, kind: Any) -> Any:
     arch, keys = vae.arch, kind._arch_kind.keys()
     config = arch.to_config() | {"input_channels": arch.channels[0]}
+    config = {key: value for key, value in config.items() if key.partition("_")[0] not in kind._absent_halves}
     assumed = vae._assumed_statistics
     if arch.statistics() is None and arch.unknown_statistics:
         statistics, is_guess = _statistics_by_shapes(vae._candidates, kind._arch_kind)
@@ -25,6 +27,7 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
     arguments = {key: list(v) if isinstance(v, tuple) else v for key, v in config.items() if key in keys}
     with torch.device("meta"):
         stock, new = arch.build(), kind(**{k: v for k, v in arguments.items() if k not in kind._arch_kind.extensions})
+    vae, stock = (_without(kind._absent_halves, model) for model in (vae, stock))
     shapes = [{name: tensor.shape for name, tensor in model.state_dict().items()} for model in (stock, new)]
     if shapes[0] != shapes[1] or config.keys() & set(kind._arch_kind.extensions):
         raise UsageError(f"This model fits no {kind.__name__}. It is a kind of {arch.config_class}.")
@@ -35,7 +38,17 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
             setattr(new.get_submodule(owner), leaf, statistics.to(vae.dtype))
     new._candidates, new._compiled_steps = vae._candidates, vae._compiled_steps
     new._assumed_statistics, new._comfyui_settings = assumed, vae._comfyui_settings
+    new._passed_on = vae._passed_on
     return new.set_checkpointing(vae._checkpointing, offload=vae._offload_borders)
+
+
+def _without(halves: tuple[str, ...], model: Autoencoder) -> Autoencoder:
+    """`model` for a class that lacks those `halves`. It shares the others, and is not changed."""
+    if not halves:
+        return model
+    part = copy.copy(model)
+    part._modules = {name: child for name, child in model._modules.items() if name not in halves}
+    return part
 
 
 def _statistics_by_shapes(candidates: tuple[str, ...], kind: Any) -> tuple[dict[str, Any], bool]:

@@ -24,7 +24,9 @@ def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
         # Buffers that are in no file, such as H3's rotary frequencies, need their values.
         with register_module_parameter_registration_hook(lambda module, name, p: type(p)(p.to("meta"))):
             model = kind.from_config({key: list(v) if isinstance(v, tuple) else v for key, v in config.items()})
-        model.load_state_dict(vae.state_dict(), assign=True)
+        absent = () if hasattr(model, "encoder") else ("encoder.",)
+        weights = {name: tensor for name, tensor in vae.state_dict().items() if not name.startswith(absent)}
+        model.load_state_dict(weights, assign=True)
         torch.nn.Module.to(model, vae.device)
     for switch in ("use_framewise_encoding", "use_framewise_decoding"):  # Windows in time change the result.
         if getattr(model, switch, False):

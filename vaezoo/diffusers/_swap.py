@@ -17,6 +17,7 @@ from ._deriving import current_name
 from ._native import from_native
 from ._transplant import transplant
 
+COMPONENTS = ("vae", "diffusion_decoder")
 _PEFT_STATE = ("_hf_peft_config_loaded",)
 
 
@@ -26,26 +27,32 @@ def load(source: Any, **options: Any) -> Any:
 
 
 def swap(pipe: Any) -> Any:
-    """Put our class in place of `pipe.vae` and return the pipeline. Given an autoencoder, return its swap-in.
+    """Put our class in place of `pipe.vae` and `pipe.diffusion_decoder`, and return the pipeline.
 
-    The autoencoder may be diffusers' or one from `vaezoo.load`. Its weights are shared, not copied. Device, dtype,
-    mode, slicing, tiling, checkpointing, model and sequential offloading, and what was done to single layers stay as
-    they were.
+    Given an autoencoder, return its swap-in. That may be diffusers' or one from `vaezoo.load`. Its weights are shared,
+    not copied. Device, dtype, mode, slicing, tiling, checkpointing, model and sequential offloading, and what was done
+    to single layers stay as they were.
 
     Raises:
         UsageError: We have no such autoencoder, or it carries something that would be lost. Nothing is changed.
     """
-    if isinstance(pipe, nn.Module) and not hasattr(pipe, "vae"):
+    if isinstance(pipe, nn.Module) and not any(hasattr(pipe, name) for name in COMPONENTS):
         return _twin(pipe)
-    old = getattr(pipe, "vae", None)
-    if not isinstance(old, nn.Module):
+    olds = components_of(pipe)
+    if not olds:
         raise UsageError(f"{type(pipe).__name__} is no autoencoder, and has no vae to swap.")
-    new = _twin(old)
-    if new is not old:
-        pipe.vae = new
-    for handle in getattr(pipe, "_all_hooks", ()):  # With these, the pipeline sends each model back to the CPU.
-        handle.model = new if handle.model is old else handle.model
+    news = {name: _twin(old) for name, old in olds.items()}
+    for name, old in olds.items():
+        if news[name] is not old:
+            setattr(pipe, name, news[name])
+        for handle in getattr(pipe, "_all_hooks", ()):  # With these, the pipeline sends each model back to the CPU.
+            handle.model = news[name] if handle.model is old else handle.model
     return pipe
+
+
+def components_of(pipe: Any) -> dict[str, Any]:
+    """A pipeline's autoencoders, by name."""
+    return {name: getattr(pipe, name) for name in COMPONENTS if isinstance(getattr(pipe, name, None), nn.Module)}
 
 
 def _twin(old: Any) -> Adapter:
@@ -76,7 +83,7 @@ def _twin(old: Any) -> Adapter:
 
 def _class_named(name: str) -> Any:
     package = importlib.import_module(__package__)
-    if not (name.startswith("Autoencoder") and name in package.__all__):
+    if not (name[0].isupper() and name in package.__all__):
         raise UsageError(
             f"vaezoo has no swap-in for {name} with diffusers {diffusers.__version__}. Nothing was changed."
         )

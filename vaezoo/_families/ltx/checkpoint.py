@@ -49,7 +49,7 @@ def _entries(names: Names, half: str) -> list[str]:
     return found
 
 
-def _ltx(names: Names, arch: Arch | None) -> Layout:
+def layout(names: Names, arch: Arch | None) -> Layout:
     pairs = []
     for half, flat in STAGES.items():
         for k, ours in enumerate(_entries(names, half)):
@@ -80,7 +80,8 @@ def _cell_of(size: int, name: str) -> str:
     raise CheckpointError(f"has the misshapen tensor {name}.weight, which fits no resampler")
 
 
-def _encoder(shapes: Shapes) -> tuple[list[EncoderStage], int]:
+def encoder_stages(shapes: Shapes) -> tuple[list[EncoderStage], int]:
+    """With the number of middle blocks."""
     paths, stages = [*shapes.stages("encoder"), "encoder.mid_block"], []
     for path, following in itertools.pairwise(paths):
         width, outputs = (shapes.size(f"{p}.resnets.0.conv1.conv") for p in (path, following))
@@ -118,7 +119,7 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     inputs = shapes.size("encoder.conv_in.conv", 1) if encodes else shapes.size("decoder.conv_out.conv")
     outputs = shapes.size("decoder.conv_out.conv") if decodes else inputs
     latents = shapes.size("decoder.conv_in.conv", 1) if decodes else shapes.size("encoder.conv_out.conv") - 1
-    encoder, middle = _encoder(shapes) if encodes else (None, 0)
+    encoder, middle = encoder_stages(shapes) if encodes else (None, 0)
     found = Structure.completed(encoder, middle, _decoder(shapes) if decodes else None)
     timed = shapes.has("decoder.time_embedder") if decodes else bool(base.get("timestep_conditioning"))
     mixed = any(stage.upsampler not in (None, "spatiotemporal") for stage in found.decoder)
@@ -154,7 +155,7 @@ FAMILY = Family(
     name="ltx",
     archs=(LTXArch, LTX2Arch),
     claims=_claims,
-    layouts={"ltx": _ltx},
+    layouts={"ltx": layout},
     layout_of=lambda names: "ltx" if _is_flat(names) else "diffusers",
     infer=_infer,
     in_comfyui=_InComfyUI,
@@ -163,6 +164,6 @@ FAMILY = Family(
     unread=tuple(f"per_channel_statistics.{name}" for name in _UNREAD),
     zeros_if_absent=("latents_mean",),
     config_in_metadata=description.read,
-    metadata=lambda arch, layout: description.write(arch) if layout == "ltx" else {},
+    metadata=lambda arch, name: description.write(arch) if name == "ltx" else {},
     refuse_guessing=hidden_settings.refuse_guessing,
 )

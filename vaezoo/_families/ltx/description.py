@@ -1,8 +1,9 @@
 """The authors' description of the network, which their files carry as JSON in the metadata's `config`."""
 
+import contextlib
 import json
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ..._errors import CheckpointError
@@ -23,12 +24,19 @@ _KINDS = {"res_x", "res_x_y", *_COMPRESS.values(), *(f"{kind}_res" for kind in _
 def read(metadata: Mapping[str, str], names: Collection[str]) -> dict[str, Any] | None:
     """The settings that shapes do not show. The sizes are read from the tensors."""
     second = any(name.startswith("audio_vae.") for name in names)
-    try:
+    with reading():
         whole = json.loads(metadata.get("config", "{}"))
         second |= "audio_vae" in whole
         if "vae" not in whole:
             return {"_class_name": LTX2Arch.config_class} if second else None
         return _settings(whole["vae"], second)
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Inside, a description of the wrong form raises a `CheckpointError`."""
+    try:
+        yield
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
         if isinstance(error, CheckpointError):
             raise
@@ -63,19 +71,25 @@ def _settings(given: dict[str, Any], second: bool) -> dict[str, Any]:
     return config
 
 
+def encoder_blocks(arch: Any) -> list[Any]:
+    stages, middle, _ = arch.structure()
+    blocks: list[Any] = []
+    for stage in stages:
+        widening = {"multiplier": stage.outputs // stage.width}
+        blocks.append(["res_x", {"num_layers": stage.blocks}])
+        if stage.downsampler in _COMPRESS:
+            blocks.append([f"{_COMPRESS[stage.downsampler]}_res", widening])
+            continue
+        if stage.downsampler:
+            blocks.append(["compress_all", {}])
+        if stage.outputs != stage.width:
+            blocks.append(["res_x_y", widening])
+    return [*blocks, ["res_x", {"num_layers": middle}]]
+
+
 def write(arch: Any) -> dict[str, str]:
     """ComfyUI and the authors' code build the network from this."""
-    encoder_stages, middle, decoder_stages = arch.structure()
-    encoder: list[Any] = []
-    for stage in encoder_stages:
-        widening = {"multiplier": stage.outputs // stage.width}
-        encoder.append(["res_x", {"num_layers": stage.blocks}])
-        if stage.downsampler in _COMPRESS:
-            encoder.append([f"{_COMPRESS[stage.downsampler]}_res", widening])
-        else:
-            encoder += [["compress_all", {}]] * bool(stage.downsampler) + [["res_x_y", widening]] * (
-                stage.outputs != stage.width
-            )
+    encoder_stages, _, decoder_stages = arch.structure()
     if any(stage.residual and stage.upsampler in ("spatial", "temporal") for stage in decoder_stages):
         warnings.warn(
             "The ltx layout can describe a shortcut only on an upsampler of both space and time. Programs other than "
@@ -93,7 +107,7 @@ def write(arch: Any) -> dict[str, str]:
         decoder.append(["res_x", {"num_layers": stage.blocks, "inject_noise": bool(stage.noise)}])
     keys = ("in_channels", "out_channels", "latent_channels", "patch_size", "scaling_factor", "timestep_conditioning")
     description = {"_class_name": _CLASS, **_ONLY_FORM, **{key: getattr(arch, key) for key in keys}} | {
-        "encoder_blocks": [*encoder, ["res_x", {"num_layers": middle}]],
+        "encoder_blocks": encoder_blocks(arch),
         "decoder_blocks": decoder[::-1],
         "encoder_base_channels": encoder_stages[0].width,
         "decoder_base_channels": decoder_stages[-1].width,

@@ -201,19 +201,55 @@ class Decoder(Block):
         ), carry.cache
 
 
-class LTX(Autoencoder):
+class WithLTXLatents(Autoencoder):
+    """A model whose encoder is an `Encoder`, and whose latent statistics are among its weights."""
+
     arch: Any
     latents_mean: Tensor
     latents_std: Tensor
-    _halves: ClassVar[tuple[Any, Any]] = (Encoder, Decoder)
     _keeps_statistics_wide = True
+
+    def __init__(self, arch: Any) -> None:
+        super().__init__(arch)
+        self.register_buffer("latents_mean", torch.zeros(arch.latent_channels))
+        self.register_buffer("latents_std", torch.ones(arch.latent_channels))
+
+    def _first_entry(self, direction: Direction) -> tuple[str, int]:
+        return "conv_in.conv", self.arch.patch_size if direction == "encode" else 1
+
+    def _channels(self, direction: Direction) -> tuple[int, int]:
+        inputs, outputs = super()._channels(direction)
+        has_layer = direction == "encode" and self.encoder is not None
+        return inputs, 2 * (outputs - 1) if has_layer else outputs
+
+    def _statistics(self) -> Statistics | None:
+        return (
+            None
+            if self.latents_std is None
+            else Statistics(self.latents_mean, self.latents_std, self.arch.scaling_factor)
+        )
+
+    def _store_statistics(self, mean: Tensor, std: Tensor) -> None:
+        self.latents_mean.copy_(mean)
+        self.latents_std.copy_(std)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "WithLTXLatents":
+        """Casting the model does not round its latent statistics."""
+        kept = {
+            name: value for name, value in self._buffers.items() if value is not None and self._keeps_statistics_wide
+        }
+        super()._apply(fn, recurse)
+        self._buffers.update({name: unrounded(fn)(value) for name, value in kept.items()})
+        return self
+
+
+class LTX(WithLTXLatents):
+    _halves: ClassVar[tuple[Any, Any]] = (Encoder, Decoder)
 
     def __init__(self, arch: Any) -> None:
         super().__init__(arch)
         self.encoder, self.decoder = (half(arch) for half in self._halves)
         self._centred_delay = arch.structure().delay()
-        self.register_buffer("latents_mean", torch.zeros(arch.latent_channels))
-        self.register_buffer("latents_std", torch.ones(arch.latent_channels))
 
     def _encode_chunk(  # type: ignore[override]
         self, x: FeatureMap, cache: Cache | None, flush_lookahead: int | None = None, **_: Any
@@ -237,14 +273,6 @@ class LTX(Autoencoder):
     def _lookahead(self, causal_encoder: bool, causal_decoder: bool) -> Timing:
         return Lookahead(self.arch.timing.factor, 0 if causal_decoder else self._centred_delay, not causal_encoder)
 
-    def _first_entry(self, direction: Direction) -> tuple[str, int]:
-        return "conv_in.conv", self.arch.patch_size if direction == "encode" else 1
-
-    def _channels(self, direction: Direction) -> tuple[int, int]:
-        inputs, outputs = super()._channels(direction)
-        has_layer = direction == "encode" and self.encoder is not None
-        return inputs, 2 * (outputs - 1) if has_layer else outputs
-
     def _conditions(self, direction: Direction, x: Tensor, fixed: Cache, **given: Any) -> dict[str, Tensor]:
         if direction == "encode":
             return {}
@@ -259,26 +287,6 @@ class LTX(Autoencoder):
             noise = self.decoder.drawn_noise(x.shape[-2:], torch.empty(0, device=device, dtype=dtype), generator)
             fixed = {f"{FIXED}noise.{i}": values for i, values in enumerate(noise)}
         return conditions | fixed
-
-    def _statistics(self) -> Statistics | None:
-        return (
-            None
-            if self.latents_std is None
-            else Statistics(self.latents_mean, self.latents_std, self.arch.scaling_factor)
-        )
-
-    def _store_statistics(self, mean: Tensor, std: Tensor) -> None:
-        self.latents_mean.copy_(mean)
-        self.latents_std.copy_(std)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LTX":
-        """Casting the model does not round its latent statistics."""
-        kept = {
-            name: value for name, value in self._buffers.items() if value is not None and self._keeps_statistics_wide
-        }
-        super()._apply(fn, recurse)
-        self._buffers.update({name: unrounded(fn)(value) for name, value in kept.items()})
-        return self
 
 
 def timesteps(timestep: Any, batch: int, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -16,16 +16,14 @@ from .model import DECODER_WIDTHS, ENCODER_WIDTH, TAEHVArch
 
 
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
-    """A memory block's first convolution takes two frames."""
+    """A memory block's first convolution takes two frames, or in the super decoder is depthwise."""
     first = [t for name, t in tensors.items() if re.fullmatch(r"(en|de)coder\.\d+\.conv\.0\.weight", name)]
-    return bool(first) and all(t.ndim == 4 and 2 * t.shape[0] == t.shape[1] for t in first)
+    return bool(first) and all(
+        t.ndim == 4 and (2 * t.shape[0] == t.shape[1] or t.shape[1:] == (1, 7, 7)) for t in first
+    )
 
 
 def _infer(shapes: Shapes, base: Config) -> Config:
-    if "decoder" in shapes.halves and not (shapes.has("decoder.22") and shapes.has("decoder.1")):
-        raise CheckpointError(
-            "is an unsupported autoencoder: a TAEHV with another decoder, such as the super or wide ones"
-        )
     config: Config = {"_class_name": TAEHVArch.config_class}
     if "encoder" in shapes.halves:
         pools = [shapes.size(f"encoder.{k}.conv", 1) > shapes.size(f"encoder.{k}.conv") for k in (2, 7, 12)]
@@ -36,17 +34,29 @@ def _infer(shapes: Shapes, base: Config) -> Config:
         }
         config["encoder_width"] = None if shapes.size("encoder.0") == ENCODER_WIDTH else shapes.size("encoder.0")
     if "decoder" in shapes.halves:
-        grows = [shapes.size(f"decoder.{k}.conv") > shapes.size(f"decoder.{k}.conv", 1) for k in (7, 13, 19)]
-        config = {"encoder_time_downscale": grows[::-1]} | config | {"decoder_time_upscale": grows}
-        config |= {
-            "latent_channels": shapes.size("decoder.1", 1),
-            "patch_size": math.isqrt(shapes.size("decoder.22") // 3),
-        }
-        widths = tuple(shapes.size(f"decoder.{k}") for k in (1, 8, 14, 20))
-        config["decoder_widths"] = None if widths == DECODER_WIDTHS else widths
+        decoder = _decoder(shapes)
+        config = {"encoder_time_downscale": decoder["decoder_time_upscale"][::-1]} | config | decoder
     if (config["latent_channels"], config["patch_size"]) == (24, 2):
         config |= {"clip_length": 17, "token_drop": 3}
     return config
+
+
+def _decoder(shapes: Shapes) -> Config:
+    variant: str | None
+    if shapes.has("decoder.1.conv"):
+        variant, first, grows = "super", "decoder.0", [f"decoder.{k}.conv" for k in (7, 14, 21)]
+        widths = shapes.size(first), *(shapes.size(grow, 1) for grow in grows)
+    else:
+        variant = "wide" if shapes.has("decoder.3.conv.6") else None
+        first, grows = "decoder.1", [f"decoder.{k}.conv" for k in (7, 13, 19)]
+        widths = tuple(shapes.size(f"decoder.{k}") for k in (1, 8, 14, 20))
+    return {
+        "arch_variant": variant,
+        "latent_channels": shapes.size(first, 1),
+        "patch_size": math.isqrt(shapes.size("decoder.22") // 3),
+        "decoder_time_upscale": [shapes.size(grow) > shapes.size(grow, 1) for grow in grows],
+        "decoder_widths": None if widths == DECODER_WIDTHS[variant] else widths,
+    }
 
 
 def _refuse_misreadings(weights: Mapping[str, Tensor], arch: Any, candidates: Names) -> dict[str, Tensor]:
@@ -97,7 +107,7 @@ FAMILY = Family(
     layout_of=lambda names: "taehv",
     infer=_infer,
     in_comfyui=_InComfyUI,
-    comfyui=lambda arch: "taehv",
+    comfyui=lambda arch: None if getattr(arch, "arch_variant", None) else "taehv",
     comfyui_extras=_refuse_misreadings,
     outside_halves=(),
 )

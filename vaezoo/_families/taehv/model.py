@@ -1,6 +1,6 @@
 """2-D convolutions on each frame, with blocks that also see the frame before."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from ..._ops import (
     Carry,
     Cell,
     FeatureMap,
+    LayerSequence,
     activate,
     checkpointed,
     concat,
@@ -35,7 +36,11 @@ from ..h3.timing import require_usual_clips
 from ..taesd.model import branch, conv3x3, from_unit_range, limited, to_unit_range
 from .timing import ClipsInOnePass, Grouped, Paired
 
-ENCODER_WIDTH, DECODER_WIDTHS = 64, (256, 128, 64, 64)
+ENCODER_WIDTH = 64
+DECODER_WIDTHS = {None: (256, 128, 64, 64), "super": (512, 256, 128, 64), "wide": (1024, 512, 256, 64)}
+"""By `arch_variant`."""
+GROUP_WIDTH = 64
+"""Of the grouped convolutions in the wide decoder."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +80,15 @@ class TAEHVArch(Arch):
     """These three are the large model's, if this one takes its raw latents."""
 
     def check(self) -> None:
+        require_each("arch_variant", [self.arch_variant], 1, list(DECODER_WIDTHS))
         require_widths(latent_channels=self.latent_channels, patch_size=self.patch_size)
         require_widths(encoder_width=self.stage_widths("encode"), decoder_widths=self.stage_widths("decode"))
         require_each("decoder_widths", self.stage_widths("decode"), 4)
         for name in ("encoder_time_downscale", "decoder_time_upscale", "decoder_space_upscale"):
             require_each(name, getattr(self, name), 3)
-        require(self.arch_variant is None, f"the arch_variant {self.arch_variant!r} is not supported")
+        if self.arch_variant == "wide":
+            fits = not any(width % GROUP_WIDTH for width in self.stage_widths("decode")[1:])
+            require(fits, f"the first three decoder_widths of a wide decoder must be multiples of {GROUP_WIDTH}")
         require_each("pixel_range", [self.pixel_range], 1, [(0, 1), (-1, 1)])
         require(0 <= self.negative_slope < 1, f"negative_slope must lie in [0, 1), not {self.negative_slope}")
         if self.clip_length or self.token_drop:
@@ -112,11 +120,9 @@ class TAEHVArch(Arch):
         return kind(2 ** sum(self.encoder_time_downscale))
 
     def stage_widths(self, direction: Direction) -> Sequence[int]:
-        return (
-            [self.encoder_width or ENCODER_WIDTH] * 4
-            if direction == "encode"
-            else (self.decoder_widths or DECODER_WIDTHS)[::-1]
-        )
+        if direction == "encode":
+            return [self.encoder_width or ENCODER_WIDTH] * 4
+        return (self.decoder_widths or DECODER_WIDTHS[self.arch_variant])[::-1]
 
     def statistics(self) -> Statistics | None:
         return scaled(self.scaling_factor, None, self.latents_mean, self.latents_std)
@@ -125,12 +131,29 @@ class TAEHVArch(Arch):
         return nn.LeakyReLU(self.negative_slope) if self.negative_slope else nn.ReLU()
 
 
+def _super_branch(inputs: int, width: int, activation: Callable[[], nn.Module]) -> LayerSequence:
+    depthwise = nn.Conv2d(inputs, inputs, 7, padding=3, groups=inputs, bias=False)
+    narrowing = nn.Conv2d(4 * width, width, 1, bias=False)
+    return LayerSequence(depthwise, nn.Conv2d(inputs, 4 * width, 1), activation(), narrowing)
+
+
+def _wide_branch(inputs: int, width: int, activation: Callable[[], nn.Module]) -> LayerSequence:
+    first, second = (nn.Conv2d(width, width, 3, padding=1, groups=width // GROUP_WIDTH) for _ in range(2))
+    mixing = nn.Conv2d(width, width, 1)
+    return LayerSequence(nn.Conv2d(inputs, width, 1), activation(), first, activation(), mixing, activation(), second)
+
+
+_BRANCHES = {None: branch, "super": _super_branch, "wide": _wide_branch}
+
+
 class Memory(Block):
     """A residual block that sees each frame beside the one before it. Before a clip that is zeros."""
 
-    def __init__(self, arch: TAEHVArch, width: int) -> None:
+    def __init__(self, arch: TAEHVArch, width: int, variant: str | None = None) -> None:
         super().__init__()
-        self.conv, self.skip, self.act = branch(2 * width, width, arch.activation), nn.Identity(), arch.activation()
+        self.conv = _BRANCHES[variant](2 * width, width, arch.activation)
+        self.skip = nn.Identity()
+        self.act = nn.Identity() if variant == "super" else arch.activation()
 
     @checkpointed
     def forward(self, x: FeatureMap, cache: Cache | None = None) -> Carried:
@@ -192,7 +215,7 @@ class Decoder(Block, nn.Sequential):
         # The first layer stands for the tanh.
         layers = [nn.Identity(), conv3x3(arch.latent_channels, widths[0]), arch.activation()]
         for width, narrower, doubles in zip(widths, widths[1:], arch.decoder_time_upscale):
-            layers += [*(Memory(arch, width) for _ in range(3)), nn.Upsample(scale_factor=2)]
+            layers += [*(Memory(arch, width, arch.arch_variant) for _ in range(3)), nn.Upsample(scale_factor=2)]
             layers += [Grow(width, 1 + doubles), conv3x3(width, narrower, bias=False)]
         super().__init__(*layers, arch.activation(), conv3x3(widths[-1], 3 * arch.patch_size**2))
         self.timing = arch.timing
@@ -209,9 +232,45 @@ class Decoder(Block, nn.Sequential):
             merges = repeats_pixels(self[stage + 3])
             x = run(self[stage + 4], x if merges else run_layer(self[stage + 3], x))
             if stage == 15:  # No memory block follows, so the frames before a clip are dropped here.
-                x = section(x, 2, x.shape[2] - self.timing.output("decode", z.shape[2], carry.first), x.shape[2])
+                x = _last_frames(x, self.timing.output("decode", z.shape[2], carry.first))
             x = conv(self[stage + 5], x, upsample=merges)
         return conv(self[22], run_layer(self[21], x)), carry.cache
+
+
+class Shuffle(Block):
+    """The channels of each pixel become 2×2 pixels."""
+
+    def forward(self, x: FeatureMap) -> FeatureMap:
+        return unfold(x, Cell(space=2))
+
+
+class SuperDecoder(Block, nn.Sequential):
+    """Each stage is three memory blocks, a convolution with its activation, a shuffle and a grow."""
+
+    def __init__(self, arch: TAEHVArch) -> None:
+        widths = arch.stage_widths("decode")[::-1]
+        layers: list[nn.Module] = [nn.Conv2d(arch.latent_channels, widths[0], 1, bias=False)]
+        for width, narrower, doubles in zip(widths, widths[1:], arch.decoder_time_upscale):
+            layers += [Memory(arch, width, "super") for _ in range(3)]
+            layers += [conv3x3(width, 4 * narrower), arch.activation(), Shuffle(), Grow(narrower, 1 + doubles)]
+        super().__init__(*layers, conv3x3(widths[-1], 3 * arch.patch_size**2))
+        self.timing = arch.timing
+
+    @entry_point
+    def forward(self, z: FeatureMap, cache: Cache | None = None) -> Carried:
+        carry = Carry(self, cache)
+        x = conv(self[0], z)
+        for stage in (1, 8, 15):
+            for k in range(stage, stage + 3):
+                x = carry.block(self[k], x)
+            for k in range(stage + 3, stage + 7):
+                x = run_layer(self[k], x)
+        x = _last_frames(x, self.timing.output("decode", z.shape[2], carry.first))
+        return conv(self[22], x), carry.cache
+
+
+def _last_frames(x: FeatureMap, count: int) -> FeatureMap:
+    return section(x, 2, x.shape[2] - count, x.shape[2])
 
 
 class TAEHV(Autoencoder):
@@ -219,7 +278,8 @@ class TAEHV(Autoencoder):
 
     def __init__(self, arch: TAEHVArch) -> None:
         super().__init__(arch)
-        self.encoder, self.decoder = Encoder(arch), Decoder(arch)
+        self.encoder = Encoder(arch)
+        self.decoder = SuperDecoder(arch) if arch.arch_variant == "super" else Decoder(arch)
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **_: Any) -> Carried:
         x = to_unit_range(x) if self.arch.pixel_range == (0, 1) else x
@@ -241,9 +301,10 @@ class TAEHV(Autoencoder):
 
     def _first_entry(self, direction: Direction) -> tuple[str, int]:
         if direction == "decode":
-            return "3.conv", 1
+            return "1.conv" if self.arch.arch_variant == "super" else "3.conv", 1
         return ("latents", self.arch.spatial_factor) if self.arch.clip_length else ("4.conv", 2 * self.arch.patch_size)
 
     def _end_layers(self, direction: Direction) -> tuple[nn.Module | None, nn.Module | None]:
-        half, first = (self.encoder, 0) if direction == "encode" else (self.decoder, 1)
+        half = self.encoder if direction == "encode" else self.decoder
+        first = 1 if isinstance(half, Decoder) else 0
         return (half[first], half[-1]) if isinstance(half, nn.Sequential) else (None, None)

@@ -13,6 +13,8 @@ _LTX = {
     "encoder_time_downscale": (True,) * 3,
     "decoder_time_upscale": (True,) * 3,
 }
+_OF_LTX23 = ("ltx-2.3-vae", "ltx-2.3-pruna-vae", "ltx-2.5-vae", "ltx-2.5-diffusers-vae")
+_SUPER = {"arch_variant": "super"}
 
 
 def _tiny(name: str, stem: str, config: dict[str, Any], *previews: str, **where: Any) -> Record:
@@ -42,7 +44,7 @@ RECORDS = (
     _tiny("taehv", "taehv", {}, "hunyuan-video-vae"),
     _tiny("taehv1.5", "taehv1_5", _HUNYUAN15, "hunyuan-video-1.5-vae"),
     _tiny("taeltx2", "taeltx_2", _LTX, "ltx-2-vae"),
-    _tiny("taeltx2.3", "taeltx2_3", _LTX, "ltx-2.3-vae", "ltx-2.3-pruna-vae"),
+    _tiny("taeltx2.3", "taeltx2_3", _LTX, *_OF_LTX23),
     _tiny("taecvx", "taecvx", {"scaling_factor": 0.7, "trim_if_even": False}, "cogvideox1.5-vae", "cogvideox-5b-vae"),
     _tiny(
         "taeh3",
@@ -50,6 +52,9 @@ RECORDS = (
         {"latent_channels": 24, "patch_size": 2, "clip_length": 17, "token_drop": 3},
         *("minimax-h3-vae", "minimax-h3-image-vae", "p-h3-image-vae"),
     ),
+    _tiny("taew2.2-super", "taew2_2_super", _WAN22 | _SUPER, "wan2.2-vae"),
+    _tiny("taehv1.5-super", "taehv1_5_super", _HUNYUAN15 | _SUPER, "hunyuan-video-1.5-vae"),
+    _tiny("taeltx2.3-wide", "taeltx2_3_wide", _LTX | {"arch_variant": "wide"}, *_OF_LTX23),
     _light("lighttaew2.1", "lighttaew2_1", {"latents_mean": WAN_MEAN, "latents_std": WAN_STD}, "wan2.1-vae"),
     _light(
         "lighttaew2.2", "lighttaew2_2", _WAN22 | {"latents_mean": WAN22_MEAN, "latents_std": WAN22_STD}, "wan2.2-vae"

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from ..interface import Backend, Kernel, no_workspace
-from . import attention, cells, convolution, elementwise, norms, padding
+from . import attention, cells, convolution, elementwise, norms, padding, rotation, window_attention
 
 TORCH = Backend(
     name="torch",
@@ -24,6 +24,8 @@ TORCH = Backend(
     fold=Kernel(cells.fold, cells.fold_workspace),
     unfold=Kernel(cells.unfold, cells.unfold_workspace),
     attention=Kernel(attention.attention, attention.attention_workspace),
+    rotated_heads=Kernel(rotation.rotated_heads, rotation.rotated_heads_workspace),
+    window_attention=Kernel(window_attention.window_attention, window_attention.window_attention_workspace),
 )
 
 FOR_COMPILERS = dataclasses.replace(

@@ -8,7 +8,18 @@ import dataclasses
 
 from ..interface import Kernel, no_workspace
 from ..torch import TORCH
-from . import border, cells, convolution, finish, gate, group_moments, group_norm, pixel_norm
+from . import (
+    border,
+    cells,
+    convolution,
+    finish,
+    gate,
+    group_moments,
+    group_norm,
+    pixel_norm,
+    rotation,
+    window_attention,
+)
 from .launching import runs_on
 from .self_check import failure_on, note_failure
 
@@ -30,4 +41,6 @@ TRITON = dataclasses.replace(
     scale_shift=Kernel(group_norm.scale_shift, no_workspace),
     fold=Kernel(cells.fold, no_workspace),
     unfold=Kernel(cells.unfold, no_workspace),
+    rotated_heads=Kernel(rotation.rotated_heads, no_workspace),
+    window_attention=Kernel(window_attention.window_attention, no_workspace),
 )

@@ -96,12 +96,14 @@ SIZES = ["pixels", "height", "width", "parts"]
 
 
 @as_one_call
-def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, programs: int, device: torch.device, *arguments: Any, num_warps: int = WARPS, **constants: Any
+) -> None:
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(kernel, programs, device, *arguments, **constants)
+            return launch(kernel, programs, device, *arguments, num_warps=num_warps, **constants)
     try:
-        kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=WARPS, enable_fp_fusion=True, **constants)
+        kernel.run(*arguments, grid=(programs,), warmup=False, num_warps=num_warps, enable_fp_fusion=True, **constants)
     except Exception as error:  # Triton, its C compiler and the driver each raise errors of their own.
         if is_out_of_memory(error):
             raise
