@@ -6,6 +6,7 @@ FLUX, QWEN, WAN21, WAN22 = "flux1-vae", "qwen-image-vae", "wan2.1-vae", "wan2.2-
 COG, DC, QWEN21 = "cogvideox-5b-vae", "dc-ae-f32c32-sana-1.0", "qwen-image-2.1-vae"
 LTX, LTX2, HUNYUAN, HUNYUAN15 = "ltx-video-0.9.5-vae", "ltx-2-vae", "hunyuan-video-vae", "hunyuan-video-1.5-vae"
 TAEF1, TAEW, SEEDVR, H3, SDXL = "taef1", "taew2.1", "seedvr2-vae", "minimax-h3-vae", "sdxl-vae"
+LTX25 = "ltx-2.5-vae"
 
 
 class Row(NamedTuple):

@@ -51,6 +51,8 @@ class Arch:
     """The config values that say that the latent statistics are not known."""
     extensions: ClassVar[tuple[str, ...]] = ()
     """Keys that diffusers or the authors lack. A config has them only if they differ from their defaults."""
+    absent_in_diffusers: ClassVar[tuple[str, ...]] = ()
+    """The halves that diffusers' class lacks."""
     decisive_keys: ClassVar[tuple[str, ...]] = ()
     """Settings that shapes do not show, and that are not guessed if published models of those shapes differ."""
 
@@ -77,6 +79,11 @@ class Arch:
     def to_config(self) -> dict[str, Any]:
         used = [k for k in self.keys() if k not in self.extensions or getattr(self, k) != getattr(type(self), k)]
         return {"_class_name": self.config_class, **{key: getattr(self, key) for key in used}}
+
+    def config_for_diffusers(self) -> dict[str, Any]:
+        """`to_config`, without the keys of a half that diffusers' class lacks."""
+        absent = tuple(f"{half}_" for half in self.absent_in_diffusers)
+        return {key: value for key, value in self.to_config().items() if not key.startswith(absent)}
 
     def differences(self, other: "Arch") -> list[str]:
         """The keys that make `other` another network. Statistics count only in a family that always claims some."""

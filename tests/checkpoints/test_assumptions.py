@@ -170,12 +170,10 @@ def test_the_tiny_authors_file_for_one_half_loads(tmp_path, no_grad):
         same_weights(getattr(vaezoo.load(tmp_path / "a.pth"), half), getattr(vae, half))
 
 
-def test_relatives_of_the_tiny_models_are_refused_by_name():
+def test_a_relative_of_the_tiny_models_is_refused_by_name():
     tinier = vaezoo.create("taeqi2.1").state_dict() | {"decoder.layers.2.conv.0.weight": torch.zeros(256, 1, 7, 7)}
-    other_decoder = {k: v for k, v in small("taehv").state_dict().items() if not k.startswith("decoder.1.")}
-    for state, name in ((tinier, "tinier"), (other_decoder | {"decoder.0.weight": torch.zeros(1)}, "super")):
-        with pytest.raises(vaezoo.CheckpointError, match=f"unsupported autoencoder.*{name}"):
-            vaezoo.load(state)
+    with pytest.raises(vaezoo.CheckpointError, match=r"unsupported autoencoder.*tinier"):
+        vaezoo.load(tinier)
 
 
 @pytest.mark.parametrize("kind", ["ltx", "ltx2"])

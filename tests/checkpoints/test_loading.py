@@ -222,7 +222,6 @@ def refused(source, words):
         (["conv_in.weight", "time_embedding.linear_1.weight", "up_blocks.0.resnets.0.conv1.weight"], "denoiser"),
         (["double_blocks.0.img_attn.qkv.weight"], "denoiser"),
         (["encoder.conv_in.weight", "quantize.embedding.weight"], "unsupported autoencoder: a VQ"),
-        (["vae.decoder.conv_in.conv.weight", "vae.decoder.conv_in_x_t.weight"], "LTX's diffusion decoder"),
         (["encoder.conv_in.conv.weight", "encoder.mid_block.attentions.0.to_q.weight"], "unsupported autoencoder"),
         (["embeddings.weight"], "no supported autoencoder"),
     ],

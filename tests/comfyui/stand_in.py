@@ -83,6 +83,7 @@ class Model(Part):
         self.is_scaled_outside = any("upscale_conv" in name for name in weights)
         if hasattr(self, "per_channel_statistics"):
             self.config = json.loads(metadata["config"])["vae"]
+        if plain.arch.family == "ltx":
             self.timestep_conditioning, self.decode_noise_scale = plain.arch.timestep_conditioning, 0.025
             self.decode_timestep = 0.05
             self.encoder.padding_mode, self.decoder.padding_mode = map(plain.arch.border, ("encode", "decode"))
@@ -97,7 +98,8 @@ class Model(Part):
         if getattr(self, "timestep_conditioning", False):
             z = torch.randn_like(z) * self.decode_noise_scale + (1 - self.decode_noise_scale) * z
             return self.plain.decode(self.plain.denormalize(z), timestep=self.decode_timestep)
-        y = self.plain.decode(self.plain.denormalize(z) if self.is_normalised or self.is_scaled_outside else z)
+        raw = self.plain.denormalize(z) if self.is_normalised or self.is_scaled_outside else z
+        y = self.plain.decode(raw, generator=torch.Generator(z.device).manual_seed(0))
         return to_levels(y) if self.plain.arch.tiled else y
 
 

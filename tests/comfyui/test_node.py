@@ -20,6 +20,7 @@ import vaezoo
 import vaezoo.comfyui
 from tests.comfyui import stand_in
 from tests.conftest import ROOT
+from tests.diffusion_decoder import ltx25
 from tests.entries import ENTRIES
 from tests.media import vaezoo_command
 from tests.processes import python
@@ -130,6 +131,24 @@ def test_plain_and_tiled_calls_give_comfyuis_untiled_result(name, loaded):
             close(seeded(vae.decode, z), expected, 1e-4)
     close(vae.encode_tiled(pixels, tile_x=32, tile_y=32, overlap=8), z, 1e-4)
     close(seeded(vae.decode_tiled, z, tile_x=2, tile_y=2, overlap=1), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_diffusion_decoder_has_comfyuis_seed_and_leaves_it_small_latents(comfy, tmp_path):
+    sizes = {"latent_channels": 128, "patch_size": 4, "spatial_compression_ratio": 32}
+    ours = ltx25(**sizes, encoder_block_out_channels=(128,) * 4, decoder_num_inference_steps=2)
+    vaezoo.save(ours, path := tmp_path / "vae.safetensors", "comfyui")
+    with safetensors.safe_open(path, "pt") as file:
+        stock = comfy.sd.VAE(sd=safetensors.torch.load_file(path), metadata=file.metadata())
+    vae, pixels = vaezoo.comfyui.swap(stock), noise(9, 96, 64, 3) / 2 + 0.5
+    with torch.inference_mode():
+        z = stock.encode(pixels)
+        with left_to_comfyui(None):
+            close(vae.encode(pixels), z, 1e-4)
+            close(vae.decode(z), stock.decode(z), 1e-4)
+            close(vae.decode_tiled(z, tile_x=2, tile_y=2, overlap=1), stock.decode(z), 1e-4)
+        with left_to_comfyui("smaller than the windows"):
+            assert torch.equal(vae.decode(z[:, :, :1]), stock.decode(z[:, :, :1]))
 
 
 def test_it_keeps_comfyuis_model_and_patcher_and_changes_nothing(loaded):

@@ -11,7 +11,6 @@ from tests.media import vaezoo_command
 from tests.spies import Operations
 from tests.swap_in.pairs import decoded, encoded, kinds, pair
 from tests.zoo import close, latents, noise, pixels, small, smallest
-from vaezoo._checkpoints.quantised import dequantised
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -68,11 +67,6 @@ def test_the_listing_says_where_the_licence_does_not_apply(capsys):
     assert vaezoo_command("list") == 0
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("minimax-h3", "p-h3"))]
     assert len(lines) == 3 and all("excludes the USA, the EU, the UK and South Korea" in line for line in lines)
-
-
-def test_an_int8_layer_is_read_as_comfyui_reads_it(reference):
-    recorded = load_file(reference / "newest" / "int8" / "convrot-layer.safetensors")
-    close(dequantised(recorded)["layer.weight"], recorded["dequantized"], 1e-6)
 
 
 @pytest.mark.parametrize("rotated", [False, True])

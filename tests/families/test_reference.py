@@ -19,6 +19,10 @@ from vaezoo._families.family import arch_of, families
 from vaezoo._families.h3 import model as h3
 from vaezoo._registry import RECORDS
 
+SIZES = {"block_out_channels", "decoder_num_layers", "decoder_num_attention_heads"}
+SIZES |= {"decoder_head_dim", "decoder_stage_channels", "decoder_stage_depths", "decoder_t_emb_dim"}
+DIFFUSION_DECODER = "ltx-2.5-diffusion-vae-small"
+
 
 def files_in(folder):
     return {
@@ -28,11 +32,13 @@ def files_in(folder):
     }
 
 
-def cases(folder):
-    """The reference data also has LTX-2.5's diffusion decoder, which vaezoo lacks and has to refuse."""
-    refused = pytest.mark.xfail(raises=vaezoo.VaezooError, strict=True, reason="vaezoo lacks this model.")
-    names = [pytest.param(name, marks=[refused] if name.startswith("ltx-2.5") else []) for name in files_in(folder)]
-    return pytest.mark.parametrize("name", names or ["absent"])
+def cases(folder, without=()):
+    return pytest.mark.parametrize("name", [name for name in files_in(folder) if name not in without] or ["absent"])
+
+
+def record_of(name):
+    """The reference data has one name for both of LTX-2.5's files."""
+    return name.removesuffix("-small").replace("ltx-2.5-diffusion-vae", "ltx-2.5-vae")
 
 
 def config_of(name):
@@ -40,7 +46,7 @@ def config_of(name):
 
 
 def is_small(name):
-    """MiniMax H3 was recorded with narrower networks than the published ones."""
+    """MiniMax H3 and LTX-2.5 were recorded with narrower networks than the published ones."""
     return name.endswith("-small")
 
 
@@ -51,8 +57,8 @@ def manifest(name):
 @cases("configs")
 def test_every_published_config_has_its_record(reference, name):
     published = arch_of(config_of(name))
-    narrowed = {"block_out_channels", "decoder_num_layers", "decoder_num_attention_heads"} if is_small(name) else set()
-    record = arch_of(RECORDS[name.removesuffix("-small")].config)
+    narrowed = SIZES & {*published.keys()} if is_small(name) else set()
+    record = arch_of(RECORDS[record_of(name)].config)
     assert record == dataclasses.replace(published, **{key: getattr(record, key) for key in narrowed})
 
 
@@ -73,20 +79,22 @@ def test_a_manifest_is_recognised_from_its_shapes_and_written_back(reference, na
     checkpoint = Checkpoint(container, Claims(label=f"{getattr(RECORDS.get(model), 'stem', '')}.safetensors"))
     arch, family = checkpoint.model.arch, families()[checkpoint.model.arch.family]
     assert [f.name for f in families().values() if f.claims(container.tensors)] == [family.name]
-    assert model in checkpoint.candidates or is_small(model)
+    assert record_of(model) in checkpoint.candidates or is_small(model)
     with torch.device("meta"):
         weights = arch_of(config_of(model)).build().state_dict()
+    if family.name == "ltx25" and not any(key.startswith("encoder.") for key in shapes):
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith("encoder.")}
     assert {k: v.shape for k, v in checkpoint.model.state_dict().items()} == {k: v.shape for k, v in weights.items()}
     if layout not in ("diffusers-legacy", "comfyui-int8"):
         if layout != "diffusers":
             own = family.comfyui(arch) if layout == "comfyui" else layout
             weights = mapping.to_theirs(weights, family.layouts[own](weights, arch))
         assert {key: list(tensor.shape) for key, tensor in weights.items()} == {
-            k: v for k, v in shapes.items() if k not in family.unread
+            k: v for k, v in shapes.items() if k not in (*family.unread, *family.passed_on)
         }
 
 
-@cases("golden")
+@cases("golden", without=[DIFFUSION_DECODER])
 @pytest.mark.slow
 def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_grad):
     path = files_in("golden")[name]
@@ -122,3 +130,25 @@ def test_stand_in_weights_reproduce_the_originals(reference, synth, name, no_gra
         if f"diffusers.{case}.mean" in golden:  # The original was recorded on the clip as one chunk.
             close(vae.encoder(golden[f"{case}.x"])[0].chunk(2, 1)[0], golden[f"{case}.mean"], 1e-4)
             close(vae.decoder(z)[0], golden[f"{case}.decoded"], 1e-4)
+
+
+@pytest.mark.parametrize("case", ["clip", "short", "steps", "tiles"])
+@pytest.mark.slow
+def test_stand_in_weights_reproduce_the_diffusion_decoder(reference, synth, case, no_grad):
+    path = files_in("golden")[DIFFUSION_DECODER]
+    with safe_open(path, "pt") as file:
+        about, golden = file.metadata(), load_file(path)
+    vae = vaezoo.load(synth.state_dict(manifest(about["manifest"])), like="ltx-2.5-vae")
+    z, steps = golden[f"{case}.z"], int(about[f"{case}.steps"])
+    generator = torch.Generator().manual_seed(int(about[f"{case}.seed"]))
+    if case == "tiles":
+        from vaezoo.diffusers import swap
+
+        (frames, *sides), (step, *strides) = (map(int, about[f"tiles.{key}"].split(",")) for key in ("size", "stride"))
+        vae = swap(vae)
+        vae.enable_tiling(*sides, frames, *strides, step)
+        y = vae.decode(z, generator, steps).sample
+    else:
+        y = vae.decode(z, generator=generator, steps=steps)
+    assert list(y.shape) == golden[f"{case}.shape"].tolist()
+    close(y.flatten()[:: int(about["every"])], golden[f"{case}.decoded"], 1e-4)

@@ -15,18 +15,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from vaezoo._kernels.torch.cells import Cell
-from vaezoo._kernels.triton import TRITON, group_moments, group_norm, launching, pixel_norm
+from vaezoo._kernels.triton import TRITON, group_moments, group_norm, launching, pixel_norm, rotation, window_attention
 from vaezoo._kernels.triton.self_check import Examples
 
+WIDE_LOAD = re.compile(r"ld\.global\S*\.v(4\.b32|8\.b32|2\.b64|4\.b64)")
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 
 
 def launches():
     """The arguments of each kernel in a bfloat16 model, with all of its options."""
     found, make = [], Examples(torch.device("cpu"), torch.bfloat16)
-    launching.launch = group_moments.launch = lambda kernel, _, __, *given, **constants: found.append(
-        (kernel, given, constants)
-    )
+    for module in (launching, group_moments, rotation, window_attention):
+        module.launch = lambda kernel, _, __, *given, **constants: found.append((kernel, given, constants))
 
     def run(function, *arguments, **keywords):
         return function.__wrapped__(*arguments, **keywords)  # Without the check on first use.
@@ -67,6 +67,9 @@ def launches():
         residual=x,
     )
     run(TRITON.fill_border, make.map(), pad=(1, 1, 1, 1), modes=("reflect", "reflect"))
+    y = make.map(256, 11, 12, 16)
+    run(TRITON.rotated_heads.run, y, head=64, weight=make.values(64), eps=1e-6, first_row=5)
+    run(TRITON.window_attention.run, y, keys=y, values=y, window=(11, 11, 11), head=64, first_row=0)
     return found
 
 
@@ -104,7 +107,7 @@ def report(compiled, target):
         usage = subprocess.run(tool, capture_output=True, text=True, check=True).stdout
     code = compiled.asm["ptx"]
     return {
-        "wide_loads": bool(re.search(r"ld\.global\S*\.v(4\.b32|8\.b32|2\.b64|4\.b64)", code)),
+        "wide_loads": bool(WIDE_LOAD.search(code)),
         "spilled": sum(int(n) for n in re.findall(r"(?:STACK|LOCAL):(\d+)", usage)),
         "atomics": bool(re.search(r"\b(atom|red)\.global", code)),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -117,7 +120,6 @@ if __name__ == "__main__":
         GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
     )
     for kernel, arguments, constants in launches():
-        compiled = triton.compile(
-            source_of(kernel, arguments, constants), target, {"num_warps": launching.WARPS, "enable_fp_fusion": True}
-        )
+        options = {"num_warps": constants.get("num_warps", launching.WARPS), "enable_fp_fusion": True}
+        compiled = triton.compile(source_of(kernel, arguments, constants), target, options)
         print(json.dumps({"kernel": kernel.__name__} | report(compiled, target)), flush=True)

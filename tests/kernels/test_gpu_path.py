@@ -84,7 +84,7 @@ def test_a_compiled_model_keeps_channels_last_and_the_saved_arithmetic(kind, no_
 def test_every_kernel_compiles_with_wide_loads_and_without_spills_or_atomics(target):
     output = python("-m", "tests.kernels.compile_kernels", target, TRITON_INTERPRET=0).stdout
     found = [json.loads(line) for line in output.splitlines()]
-    assert len({row["kernel"] for row in found}) == 12
+    assert len({row["kernel"] for row in found}) == 14
     for row in found:
         assert (row["spilled"], row["atomics"]) == (0, False), row
         assert row["wide_loads"] or row["kernel"] == "group_affine_kernel", (

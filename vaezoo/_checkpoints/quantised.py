@@ -15,6 +15,7 @@ from . import recognize
 from .files import Container
 
 _DESCRIPTION = "comfy_quant"
+_HEADER = "_quantization_metadata"
 _SCALES = ("weight_scale", "scale_weight")
 _OF_ACTIVATIONS = ("input_scale", "scale_input")
 """They serve products in float8, and do not change the weights."""
@@ -40,11 +41,15 @@ Finish = Callable[[Tensor], Tensor]
 def dequantising(container: Container) -> Container:
     """`container`, with one float32 weight in place of the tensors of each quantised layer of its autoencoder."""
     signs = {name for name in container.tensors if _SIGNS.search(name)}
-    if not signs:
+    if not signs and _HEADER not in container.metadata:
         return container
-    signs &= recognize.names_in_autoencoder(container.tensors) | {name for name in signs if name.endswith(_OLDER_MARK)}
-    layers = sorted({name.rpartition(".")[0] for name in signs if not name.endswith(_OLDER_MARK)})
-    settings = _settings_of(container, layers)
+    inside = recognize.names_in_autoencoder(container.tensors)
+    marks = {name for name in signs if name.endswith(_OLDER_MARK)}
+    signs = (signs & inside) - marks
+    with_signs = {name.rpartition(".")[0] for name in signs}
+    in_bytes = {name.removesuffix(".weight") for name in inside if container.tensors[name].itemsize == 1} - signs
+    settings = _settings_of(container, sorted(with_signs | in_bytes))
+    layers = [layer for layer, described in settings.items() if described or layer in with_signs]
     for layer in layers:
         if (format_ := settings[layer].get("format", _FORMATS[0])) not in _FORMATS:
             raise _lacking(layer, repr(format_)[:40])
@@ -52,7 +57,7 @@ def dequantising(container: Container) -> Container:
         if found := sorted(name for name in signs if re.search(rf"\.{ending}", name)):
             raise _lacking(re.sub(rf"(\.weight)?\.{ending}", "", found[0]), kind)
 
-    tensors = {name: tensor for name, tensor in container.tensors.items() if name not in signs}
+    tensors = {name: tensor for name, tensor in container.tensors.items() if name not in signs and name not in marks}
     scales: dict[str, str] = {}
     rotations: dict[str, Finish] = {}
     for layer in layers:
@@ -112,14 +117,14 @@ def _settings_of(container: Container, layers: Sequence[str]) -> dict[str, dict[
     names = [name for layer in layers if (name := f"{layer}.{_DESCRIPTION}") in container.readers]
     tensors = container.read(names)
     settings = {}
-    source = "_quantization_metadata"
+    source = _HEADER
     try:
         in_header = json.loads(container.metadata.get(source, "{}")).get("layers", {})
         for layer in layers:
             if (source := f"{layer}.{_DESCRIPTION}") in tensors:
                 found = json.loads(bytes(tensors[source].flatten().tolist()))
             else:  # The header may name a layer without the prefix that the autoencoder has in a full checkpoint.
-                source, parts = "_quantization_metadata", layer.split(".")
+                source, parts = _HEADER, layer.split(".")
                 endings = (".".join(parts[first:]) for first in range(len(parts)))
                 found = next((in_header[ending] for ending in endings if ending in in_header), {})
             found = {"format": found} if isinstance(found, str) else found

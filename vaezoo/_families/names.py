@@ -53,3 +53,9 @@ def mentions(names: Iterable[str], expression: str) -> bool:
     """True if a regular expression is found in any of the names."""
     search = re.compile(expression).search
     return any(search(name) for name in names)
+
+
+def norms_of_residual_blocks(names: Collection[str]) -> list[str]:
+    """The names under a `norm1` whose block has a `conv1` too, and so is no transformer's."""
+    blocks = {name.partition(".conv1.")[0] for name in names}
+    return [name for name in names if ".norm1." in name and name.partition(".norm1.")[0] in blocks]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -56,8 +56,6 @@ class Network(nn.Module):
     decoder: Any
     quant_conv: Any
     post_quant_conv: Any
-    _absent_halves: ClassVar[tuple[str, ...]] = ()
-    """Those that the family has and this class never builds."""
 
     def __init__(self, arch: Arch) -> None:
         nn.Module.__init__(self)  # Not super(): in the swap-in, that would build the network of diffusers too.

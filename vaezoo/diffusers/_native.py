@@ -18,8 +18,7 @@ _USUAL = ("sd15-vae", "flux1-vae", "cogvideox-5b-vae")
 
 def from_native(vae: Autoencoder, kind: Any) -> Any:
     arch, keys = vae.arch, kind._arch_kind.keys()
-    config = arch.to_config() | {"input_channels": arch.channels[0]}
-    config = {key: value for key, value in config.items() if key.partition("_")[0] not in kind._absent_halves}
+    config = arch.config_for_diffusers() | {"input_channels": arch.channels[0]}
     assumed = vae._assumed_statistics
     if arch.statistics() is None and arch.unknown_statistics:
         statistics, is_guess = _statistics_by_shapes(vae._candidates, kind._arch_kind)
@@ -27,7 +26,7 @@ def from_native(vae: Autoencoder, kind: Any) -> Any:
     arguments = {key: list(v) if isinstance(v, tuple) else v for key, v in config.items() if key in keys}
     with torch.device("meta"):
         stock, new = arch.build(), kind(**{k: v for k, v in arguments.items() if k not in kind._arch_kind.extensions})
-    vae, stock = (_without(kind._absent_halves, model) for model in (vae, stock))
+    vae, stock = (_without(arch.absent_in_diffusers, model) for model in (vae, stock))
     shapes = [{name: tensor.shape for name, tensor in model.state_dict().items()} for model in (stock, new)]
     if shapes[0] != shapes[1] or config.keys() & set(kind._arch_kind.extensions):
         raise UsageError(f"This model fits no {kind.__name__}. It is a kind of {arch.config_class}.")

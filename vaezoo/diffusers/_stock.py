@@ -15,7 +15,7 @@ def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
 
     For a published `record`, diffusers loads the files by itself. Otherwise it shares the weights of `vae`.
     """
-    kind, config = their_class(current_name(vae.arch.config_class)), vae.arch.to_config()
+    kind, config = their_class(current_name(vae.arch.config_class)), vae.arch.config_for_diffusers()
     if kind is None or config.keys() & set(vae.arch.extensions):
         return None
     if record is not None and record.repo is not None and record.file is None:
@@ -24,7 +24,7 @@ def stock_twin(vae: Autoencoder, record: Record | None = None) -> Any:
         # Buffers that are in no file, such as H3's rotary frequencies, need their values.
         with register_module_parameter_registration_hook(lambda module, name, p: type(p)(p.to("meta"))):
             model = kind.from_config({key: list(v) if isinstance(v, tuple) else v for key, v in config.items()})
-        absent = () if hasattr(model, "encoder") else ("encoder.",)
+        absent = tuple(f"{half}." for half in vae.arch.absent_in_diffusers)
         weights = {name: tensor for name, tensor in vae.state_dict().items() if not name.startswith(absent)}
         model.load_state_dict(weights, assign=True)
         torch.nn.Module.to(model, vae.device)

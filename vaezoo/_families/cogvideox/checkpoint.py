@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._arch import Arch
 from .. import ldm
 from ..family import Family, Names
-from ..names import Layout, mentions
+from ..names import Layout, mentions, norms_of_residual_blocks
 from ..shapes import Config, Shapes
 from .model import DOWN_BLOCK, UP_BLOCK, CogVideoXArch
 
@@ -22,7 +22,7 @@ def _claims(tensors: Mapping[str, Tensor]) -> bool:
     Its resamplers are 2-D and it never attends, unlike HunyuanVideo.
     """
     kernels = [name for name, tensor in tensors.items() if tensor.ndim == 5]
-    normed = mentions(tensors, r"\.norm1\.(weight|norm_layer\.)")
+    normed = mentions(norms_of_residual_blocks(tensors), r"\.norm1\.(weight|norm_layer\.)")
     others = mentions(tensors, r"\.att(n_1|entions)\.|\.conv_norm_out\.") or mentions(kernels, r"(up|down)sample")
     return mentions(kernels, r"conv1\.conv\.") and normed and not others
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._arch import Arch
 from .. import ldm
 from ..family import Family, Names
-from ..names import Layout, mentions
+from ..names import Layout, mentions, norms_of_residual_blocks
 from ..shapes import Config, Shapes
 from .model import DOWN_BLOCK, UP_BLOCK, HunyuanArch
 
@@ -19,7 +19,8 @@ def _ldm(names: Names, arch: Arch | None) -> Layout:
 def _claims(tensors: Mapping[str, Tensor]) -> bool:
     """Group norms in its blocks, and 3-D kernels in its resamplers too."""
     kernels = [name for name, tensor in tensors.items() if tensor.ndim == 5]
-    return mentions(kernels, r"(up|down)sample(rs\.0)?\.conv\.conv\.") and mentions(tensors, r"\.norm1\.weight")
+    normed = mentions(norms_of_residual_blocks(tensors), r"\.norm1\.weight")
+    return normed and mentions(kernels, r"(up|down)sample(rs\.0)?\.conv\.conv\.")
 
 
 def _infer(shapes: Shapes, base: Config) -> Config:

@@ -29,6 +29,7 @@ class LTX25Arch(Arch):
     takes_clips = has_frame_axis = True
     stored_statistics = ("latents_mean", "latents_std")
     statistics_keys = ("scaling_factor",)
+    absent_in_diffusers = ("encoder",)
     extensions = (
         "encoder_block_out_channels",
         "encoder_layers_per_block",

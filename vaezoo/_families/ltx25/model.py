@@ -18,10 +18,11 @@ from .decoder import Decoder
 
 class LTX25(WithLTXLatents):
     arch: LTX25Arch
+    _builds_encoder = True
 
     def __init__(self, arch: LTX25Arch) -> None:
         super().__init__(arch)
-        self.encoder = None if "encoder" in self._absent_halves else Encoder(arch.of_encoder())
+        self.encoder = Encoder(arch.of_encoder()) if self._builds_encoder else None
         self.decoder = Decoder(arch)
 
     def _encode_chunk(self, x: FeatureMap, cache: Cache | None, **_: Any) -> Carried:

@@ -36,6 +36,8 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     if "decoder" in shapes.halves:
         decoder = _decoder(shapes)
         config = {"encoder_time_downscale": decoder["decoder_time_upscale"][::-1]} | config | decoder
+    if config.get("arch_variant") and base.get("scaling_factor") is None:  # These all take normalised latents.
+        config["scaling_factor"] = 1
     if (config["latent_channels"], config["patch_size"]) == (24, 2):
         config |= {"clip_length": 17, "token_drop": 3}
     return config

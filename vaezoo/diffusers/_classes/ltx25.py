@@ -26,7 +26,7 @@ class LTX2VideoDiffusionDecoderModel(Windowed, AttentionSwitches, LTX25, theirs(
     """LTX-2.5's diffusion decoder. It needs no NATTEN, and no tiles."""
 
     _arch_kind = LTX25Arch
-    _absent_halves = ("encoder",)
+    _builds_encoder = False
     _default_tiles = (768, 704)
     _keeps_statistics_wide = False  # Pipelines expect them in the model's dtype.
     _no_split_modules: ClassVar[list[str]] = ["TransformerBlock", "DiffusionBlock"]
