@@ -24,6 +24,7 @@ nav:
       - finetuning.md
       - precomputing.md
       - performance.md
+      - backends.md
       - formats.md
       - api.md
       - architecture.md

@@ -47,12 +47,17 @@ def beside_diffusers(vae: vaezoo.Autoencoder, task: str, x: Tensor) -> dict[str,
 
 
 def peaks(row: Row, *_: Any) -> dict[str, Any]:
+    """Beside diffusers, or beside the row's budget if it has one."""
     with model(row) as (vae, x):
-        found = beside_diffusers(vae, row.task, x)
+        if row.budget:
+            found: dict[str, Any] = {"vaezoo": usage(functools.partial(contenders.call(vae, row.task), x))}
+        else:
+            found = beside_diffusers(vae, row.task, x)
         if row.task == "decode":
             output = vae.pixel_shape(x.shape).numel() * x.itemsize
             found["least"] = {"bytes": memory.least_on_device(vae, x.shape) + output}
-    return found | {"ratio": found["vaezoo"]["bytes"] / found["diffusers"]["bytes"]}
+    peak = found["vaezoo"]["bytes"]
+    return found | {"bytes": peak, "ratio": peak / (row.budget << 30 if row.budget else found["diffusers"]["bytes"])}
 
 
 def by_length(row: Row, *_: Any) -> dict[str, Any]:

@@ -10,19 +10,28 @@ from torch import Tensor, nn
 
 import vaezoo
 from vaezoo._families.family import arch_of
+from vaezoo._families.ltx25.config import LTX25Arch
 from vaezoo.diffusers._deriving import their_class
 from vaezoo.diffusers._stock import stock_twin
 
-from .rows import Row
+from .rows import H3, LTX25, Row
 
 Call = Callable[[Tensor], Tensor]
-_NARROW_H3: dict[str, Any] = {"block_out_channels": (64, 64, 64, 128, 128, 256), "decoder_num_attention_heads": 4}
-"""At its published widths, a CPU takes minutes for one tile."""
+_NARROW: dict[str, dict[str, Any]] = {
+    H3: {"block_out_channels": (64, 64, 64, 128, 128, 256), "decoder_num_attention_heads": 4},
+    LTX25: {
+        "decoder_stage_channels": (512, 256, 128, 128, 64),
+        "decoder_stage_kernels": ((3, 3, 3), (3, 5, 5), (3, 5, 5), (3, 5, 5)),
+        "encoder_block_out_channels": (128,) * 4,
+    },
+}
+"""At H3's published widths, a CPU takes minutes for one tile. LTX-2.5's first windows are smaller too, since with the
+published ones diffusers' scores for the smallest clip take over 10 GB for each head."""
 
 
 def ours(row: Row, device: torch.device | str, dtype: torch.dtype) -> vaezoo.Autoencoder:
     torch.manual_seed(0)
-    sizes = _NARROW_H3 if row.section == "narrow" else {}
+    sizes = _NARROW[row.model] if row.section == "narrow" else {}
     return vaezoo.create(row.model, device=device, dtype=dtype, **sizes).train(row.task == "train")
 
 
@@ -84,7 +93,8 @@ def call(model: Any, task: str, **options: Any) -> Call:
         return result if isinstance(result, Tensor) else result.mode()
 
     def decode(z: Tensor, *timestep: Tensor) -> Tensor:
-        result = model.decode(z, *timestep, **options)
+        seeded = {"generator": torch.Generator(z.device).manual_seed(0)} if draws_noise else {}
+        result = model.decode(z, *timestep, **seeded, **options)
         return result if isinstance(result, Tensor) else result[0]
 
     def train(x: Tensor) -> Tensor:
@@ -98,10 +108,11 @@ def call(model: Any, task: str, **options: Any) -> Call:
         if isinstance(model, diffusers.ModelMixin)
         else None
     )
+    draws_noise = isinstance(arch or model.arch, LTX25Arch)
 
     def run(x: Tensor) -> Tensor:
         work: Any = {"encode": encode, "decode": decode, "train": train}[task]
-        if arch is not None and task != "train":
+        if arch is not None and task != "train" and not draws_noise:
             work = arch.in_diffusers("encode" if task == "encode" else "decode", work, x.shape)
         with torch.set_grad_enabled(task == "train"):
             return work(x).detach()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .rows import DC, FLUX, GRADIENTS, QWEN, WAN21
+from .rows import FLUX, GRADIENTS, LTX25, QWEN, WAN21
 
 ROOT = Path(__file__).parent.parent
 RESULTS, SIMULATED = ROOT / "benchmarks" / "results.json", ROOT / "benchmarks" / "simulated.json"
@@ -65,7 +65,7 @@ def _moved(name: str) -> Cell:
 def _allocated(name: str) -> Cell:
     """In GiB: what the allocator handed out, and what it reserved."""
     allocated, reserved = (_value(name, key, unit=2**30) for key in ("bytes", "reserved_bytes"))
-    return lambda row: f"{allocated(row)} ({reserved(row)})"
+    return lambda row: f"{allocated(row)} ({reserved(row)})" if name in row else "–"
 
 
 def _launches(name: str) -> Cell:
@@ -119,7 +119,8 @@ _CARDS: Columns = {
     "On the host, GiB": _value("vaezoo", "host_bytes", unit=2**30),
     "Moved, GB": _value("vaezoo", "moved_bytes", unit=1e9),
     "Launches": _launches("vaezoo"),
-    "diffusers' tiles, GiB": _value("diffusers", "bytes", unit=2**30),
+    "diffusers, GiB": _value("untiled", "bytes", unit=2**30),
+    "With its tiles, GiB": _value("diffusers", "bytes", unit=2**30),
     "Their launches": _launches("diffusers"),
 }
 _REGIONS: Columns = {"Share of the work": _value("ratio"), "With gradients": _value("with_gradients")}
@@ -180,57 +181,59 @@ def _label(row: Result) -> list[str]:
 def _headlines(rows: list[Result]) -> str:
     """The README's table. It is empty unless the results have all of its rows."""
 
-    def row(section: str, model: str, task: str = "decode") -> Result:
-        return next(r for r in rows if (r["section"], r["model"], r["task"]) == (section, model, task))
+    def row(section: str, model: str, index: int = 0) -> Result:
+        return [r for r in rows if (r["section"], r["model"], r["task"]) == (section, model, "decode")][index]
 
-    def speed_up(section: str, model: str) -> str:
-        return two_digits(row(section, model)["ratio"])
+    def of_time(name: str, found: Result) -> list[str]:
+        ours, theirs = (_seconds(contender)(found) for contender in ("vaezoo", "diffusers"))
+        return [f"Decoding {name}, {_label(found)[2]}", f"{ours} s", f"{theirs} s in diffusers", "Time on a CPU"]
 
+    def gib(found: Result, name: str, key: str = "bytes") -> str:
+        return _value(name, key, unit=2**30)(found)
+
+    simulated = "Memory on a simulated GPU"
     try:
-        gradients, peak, flux, qwen = (
-            row("gradients", WAN21),
-            row("peaks", WAN21),
-            row("peaks", FLUX),
-            row("peaks", QWEN),
-        )
-        card, on_host = row("card", FLUX), _value("vaezoo", "host_bytes", unit=2**30)
-        moved = [_moved(name)(row("traffic", WAN21)) for name in ("triton", "diffusers")]
-        least, default, theirs = (_value(name, "bytes", unit=2**30) for name in ("least", "vaezoo", "diffusers"))
+        gradients, card, ltx = row("gradients", WAN21), row("card", FLUX), row("peaks", LTX25, -1)
+        wan, qwen = row("peaks", WAN21), row("peaks", QWEN)
         lines = [
-            ["Task", "Result", "Kind of figure"],
-            ["---"] * 3,
+            ["Task", "vaezoo", "Otherwise", "Kind of figure"],
+            ["---"] * 4,
             [
                 f"Exact gradients through Wan 2.1, {_label(gradients)[2]}",
-                f"{_gib('bytes')(gradients)} GiB, where plain autograd needs {_gib('plain_bytes')(gradients)}",
-                "On a simulated GPU",
+                f"{_gib('bytes')(gradients)} GiB",
+                f"{_gib('plain_bytes')(gradients)} GiB with plain autograd",
+                f"{simulated}; autograd's is estimated",
             ],
-            *(
-                [
-                    f"Decoding {name}, {_label(found)[2]}",
-                    f"{default(found)} GiB by default and {least(found)} in the thinnest bands, where diffusers "
-                    f"needs {theirs(found)}",
-                    "On a simulated GPU",
-                ]
-                for name, found in (("Wan 2.1", peak), ("Qwen-Image", qwen), ("FLUX.1", flux))
-            ),
+            [
+                f"Decoding Qwen-Image, {_label(qwen)[2]}",
+                f"{gib(qwen, 'vaezoo')} GiB",
+                f"{gib(qwen, 'diffusers')} GiB in diffusers",
+                simulated,
+            ],
+            [
+                f"Decoding Wan 2.1, {_label(wan)[2]}",
+                f"{gib(wan, 'least')} GiB with a budget, and {gib(wan, 'vaezoo')} without",
+                f"{gib(wan, 'diffusers')} GiB in diffusers",
+                f"{simulated}; the first is estimated",
+            ],
             [
                 f"Decoding FLUX.1, {_label(card)[2]}, without tiles",
-                f"On a card of {card['budget']} GiB, with {on_host(card)} GiB of the host's memory",
-                "On a simulated GPU",
+                f"A card of {card['budget']} GiB, and {gib(card, 'vaezoo', 'host_bytes')} GiB on the host",
+                f"{gib(card, 'untiled')} GiB in diffusers",
+                simulated,
             ],
             [
-                f"Memory traffic between Wan 2.1's convolutions, {_label(row('traffic', WAN21))[2]}",
-                f"{moved[0]} GB, where diffusers moves {moved[1]}",
-                "Counted for a GPU",
+                f"Decoding LTX-2.5, {_label(ltx)[2]}",
+                f"{gib(ltx, 'vaezoo')} GiB, without tiles",
+                "diffusers cannot, without NATTEN",
+                simulated,
             ],
-            [
-                "Decoding speed, over diffusers'",
-                f"{speed_up('speed', QWEN)} times for Qwen-Image, {speed_up('decoding', WAN21)} for Wan 2.1, "
-                f"{speed_up('speed', FLUX)} for FLUX.1 and {speed_up('speed', DC)} for DC-AE",
-                "Timed on a CPU",
-            ],
+            of_time("Qwen-Image", row("speed", QWEN)),
+            of_time("FLUX.1", row("speed", FLUX)),
+            of_time("Wan 2.1", row("decoding", WAN21)),
+            of_time("a narrow LTX-2.5", row("narrow", LTX25)),
         ]
-    except StopIteration:
+    except IndexError:
         return ""
     return _markdown(lines)
 
@@ -266,8 +269,10 @@ def filled(page: str) -> str:
     """`page` with each table between its marks, `<!-- NAME -->` and `<!-- end -->`."""
     timed, simulated = (json.loads(path.read_text()) for path in (RESULTS, SIMULATED))
     found = tables(simulated)
-    found |= {"simulator": found["machine"], "headlines": _headlines(_in_order(timed) + _in_order(simulated))}
+    simulator = found["machine"]
     found |= tables(timed)
+    found["machine"] = f"The CPU: {found['machine']}The simulated GPU: {simulator}"
+    found["headlines"] = _headlines(_in_order(timed) + _in_order(simulated))
     return re.sub(
         r"<!-- (?!end)(\w+) -->\n.*?<!-- end -->",
         lambda m: f"<!-- {m[1]} -->\n\n{found[m[1]]}\n<!-- end -->",

@@ -121,6 +121,11 @@ PEAKS = [
     )
 ]
 """The target is the most bytes that a default call allocates, for each of diffusers'."""
+DIFFUSION_DECODER = [
+    Row("peaks", LTX25, "decode", (121, 512, 768), 1, budget=3),
+    Row("peaks", LTX25, "decode", (121, 1088, 1920), 1, budget=8),
+]
+"""diffusers would need NATTEN. The target is the most that a default call allocates, as a share of the budget."""
 CARDS = [
     Row("card", model, task, size, 1, budget=card)
     for model, task, size, card in (
@@ -147,6 +152,7 @@ PLANNING = [
 """The target is the most seconds that planning takes."""
 SIMULATED = [
     *PEAKS,
+    *DIFFUSION_DECODER,
     *CARDS,
     *PLANNING,
     *(Row("length", model, "decode", (241, 512, 768), 1.05) for model in (LTX, LTX2)),
@@ -183,6 +189,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *(Row("decoding", model, "decode", (17, side, side), 2) for model in (WAN21, COG)),
         Row("narrow", H3, "decode", (22, 256, 448), 1),
         Row("narrow", H3, "encode", (22, 128, 128), 1),
+        Row("narrow", LTX25, "decode", (17, 96, 128), 1),
         Row("decoding", TAEF1, "decode", image, 1.5),
         Row("decoding", TAEW, "decode", clip, 1),  # diffusers lacks it.
         *(Row("decoding", model, "decode", clip, 2) for model in (LTX, LTX2)),
@@ -203,7 +210,7 @@ def rows(gpu: bool, quick: bool) -> list[Row]:
         *_both("memory", WAN21, (17, 256, 448), 0.5, 0.5),
         Row("memory", QWEN21, "decode", (1024, 1024), 0.15),
         Row("step", WAN21, "decode", (81, 480, 832) if gpu else (33, 48, 48), 0.25),
-        *([*PEAKS, *CARDS] if gpu else ()),
+        *([*PEAKS, *DIFFUSION_DECODER, *CARDS] if gpu else ()),
         Row("precompute", QWEN, "encode", image, 0.9, 16),
     ]
     if not quick:

@@ -1,4 +1,4 @@
-"""Large pictures and clips on a small card, where the host keeps a part. Beside them, diffusers with its tiles."""
+"""Large inputs on a small card, where the host keeps a part. Beside them, diffusers with and without tiles."""
 
 import contextlib
 import functools
@@ -26,8 +26,12 @@ def on_its_card(row: Row, *_: Any) -> dict[str, Any]:
         with card_of(row.budget or 0):
             found["vaezoo"] = ours(vae, row.task, x)
         if contenders.diffusers_has(vae):
-            tiler = memory.enable_tiling(contenders.theirs(vae))
-            found["diffusers"] = _usage(functools.partial(contenders.call(tiler, _direction(row.task)), x))
+            stock = contenders.theirs(vae)
+            theirs = functools.partial(contenders.call(stock, _direction(row.task)), x)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                found["untiled"] = _usage(theirs)
+            memory.enable_tiling(stock)
+            found["diffusers"] = _usage(theirs)
     reserved = found["vaezoo"]["reserved_bytes"]
     return found | {"bytes": reserved, "ratio": reserved / 2**30 / (row.budget or 1)}
 

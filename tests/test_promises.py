@@ -27,7 +27,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 def test_nothing_that_was_pinned_is_removed_or_changed():
     current, pinned = surface(), PINNED.read_text().splitlines()
     if not CURRENT:  # The swap-in offers only the classes that the installed diffusers has.
-        classes = [line for line in pinned if line.startswith("vaezoo.diffusers.Autoencoder")]
+        classes = [line for line in pinned if line.startswith(("vaezoo.diffusers.Auto", "vaezoo.diffusers.LTX"))]
         pinned = [line for line in pinned if line not in classes or hasattr(diffusers, line.split(".")[2])]
     assert [line for line in pinned if not any(keeps(now, line) for now in current)] == []
 
@@ -68,6 +68,14 @@ def test_stored_models_open(name, no_grad):
 def test_a_stored_cache_continues(no_grad):
     vae, recorded = vaezoo.load(FIXTURES / "model-v1-folder"), load_file(FIXTURES / "outputs.safetensors")
     close(vae.decode_step(recorded["z"], load_file(FIXTURES / "cache-v1.safetensors"))[0], recorded["continued"])
+
+
+@pytest.mark.slow
+def test_a_stored_pipeline_opens_with_the_swap_in(no_grad):
+    pipe = diffusers.WanPipeline.from_pretrained(FIXTURES / "pipeline-v1", tokenizer=None, text_encoder=None)
+    recorded = load_file(FIXTURES / "outputs.safetensors")
+    assert isinstance(pipe.vae, vaezoo.Autoencoder)
+    close(pipe.vae.normalize(pipe.vae.encode(recorded["x"]).latent_dist.mean), recorded["model-v1-folder"])
 
 
 def test_stored_latents_open_and_still_belong_to_their_model(tmp_path):

@@ -11,7 +11,8 @@ from einops import rearrange
 from torch import Tensor
 
 from ._errors import ShapeError, UsageError
-from ._kernels.tensors import at_least_fp32, is_eager
+from ._kernels.enclosing_checkpoint import as_in_forward_pass
+from ._kernels.tensors import at_least_fp32, is_eager, is_traced
 
 LOGVAR_RANGE = (-30.0, 20.0)
 
@@ -99,11 +100,20 @@ def standard_normal(like: Tensor, generator: torch.Generator | Sequence[torch.Ge
     if generator is None:
         return torch.randn(like.shape, dtype=like.dtype, device=like.device)
     if isinstance(generator, torch.Generator):
-        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
+        return _drawn_from(generator, like)
     require_generators(generator)
     if len(generator) != like.shape[0]:
         raise ShapeError(f"Got {len(generator)} generators for a batch of {like.shape[0]}.")
     return torch.cat([standard_normal(like[:1], one) for one in generator])
+
+
+def _drawn_from(generator: torch.Generator, like: Tensor) -> Tensor:
+    """A caller's checkpoint rewinds only torch's own generators, so its second run gets the first one's values."""
+
+    def draw() -> Tensor:
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=generator.device).to(like.device)
+
+    return draw() if is_traced() else as_in_forward_pass("noise", draw)
 
 
 def unrounded(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

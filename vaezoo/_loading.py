@@ -214,6 +214,8 @@ def _locate(
             raise NotFoundError(f"{source}: is not on the hub. Download {record.home}, and load that file.")
         if record.repo is None:
             return folders.Found(DATA / f"{record.name}.safetensors", None), None
+        if record.lies_beside_a_vae and subfolder is None:
+            subfolder = record.subfolder
         return hub.download(record.repo, record.file, subfolder, variant, online), record
     match = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+))?", source) if isinstance(source, str) else None
     if match is None or match[1].lower().endswith((*folders.EXTENSIONS, ".json")):
@@ -228,21 +230,14 @@ def _locate(
             f"{source}: there is no such file or folder in {owner}. For a hub repo of that name, pass revision='main' "
             "or run from another folder."
         )
-    subfolder = subfolder if file or not inside else inside
     try:
-        found = hub.download(repo, file, subfolder, variant, online)
+        found = hub.download(repo, file, subfolder if file or not inside else inside, variant, online)
     except NotFoundError as error:
         if published:
             raise
         raise NotFoundError(f"{source}: there is no such file or folder, so the hub was tried. {error}") from error
-    return found, published if published and _is_own_place(published, file, subfolder) else None
-
-
-def _is_own_place(record: Record, file: str | None, subfolder: str | None) -> bool:
-    """A repo may hold other autoencoders too, as LTX-2.5's do."""
-    if file is not None:
-        return file in (record.file, record.original and record.original[1])
-    return not subfolder or subfolder.strip("/") == record.subfolder
+    own_files = (None, published.file, published.original and published.original[1]) if published else ()
+    return found, published if file in own_files else None
 
 
 def shareable_name(source: Source) -> str:

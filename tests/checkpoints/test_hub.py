@@ -12,10 +12,11 @@ from PIL import Image
 import vaezoo
 import vaezoo.diffusers
 from tests.checkpoints.test_loading import same_weights
+from tests.diffusion_decoder import ltx25
 from tests.media import photo
 from tests.mock_hub import TOKEN, serving
 from tests.processes import python
-from tests.zoo import oracle, small
+from tests.zoo import oracle, published_as, small
 from vaezoo._registry import DATA, RECORDS
 
 
@@ -50,6 +51,18 @@ def test_only_the_autoencoder_is_downloaded_and_only_once(hub):
     with pytest.raises(vaezoo.CheckpointError, match="not in the local cache, and offline"):
         vaezoo.load("wan2.1-vae", local_files_only=True)
     assert hub.requests == requests
+
+
+@pytest.mark.slow
+def test_the_two_names_of_ltx_25_get_their_own_files_and_a_repo_its_vae(hub):
+    authors, theirs, convolutional = ltx25(), ltx25("ltx-2.5-diffusers-vae", decoder_t_emb_dim=4), small("ltx2")
+    vaezoo.save(authors, hub.root / "Lightricks/LTX-2.5/vae/ltx-2.5-video-vae-bf16.safetensors", "ltx")
+    vaezoo.save(theirs, hub.root / "Lightricks/LTX-2.5-Diffusers/diffusion_decoder")
+    vaezoo.save(convolutional, hub.root / "Lightricks/LTX-2.5-Diffusers/vae")
+    with published_as("ltx-2.5-vae", authors):
+        same_weights(vaezoo.load("ltx-2.5-vae"), authors)
+    same_weights(vaezoo.load("ltx-2.5-diffusers-vae"), theirs)
+    same_weights(vaezoo.load("Lightricks/LTX-2.5-Diffusers"), convolutional)
 
 
 def test_subfolders_variants_shards_and_revisions(hub):

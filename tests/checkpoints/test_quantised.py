@@ -137,6 +137,8 @@ def test_a_gguf_file_loads(prefix, tmp_path, monkeypatch):
     vae = vaezoo.load(folder, config=CONFIG)
     torch.testing.assert_close(vae.state_dict(), vaezoo.load(stands_for, config=CONFIG).state_dict(), rtol=0, atol=0)
     assert vaezoo.inspect(path, config=CONFIG).dtype == torch.float16
+    (tmp_path / "denoiser.gguf").write_bytes(b"GGUF")
+    assert vaezoo.inspect(tmp_path).dtype == torch.float32  # The other file in that folder comes first.
     with pytest.raises(vaezoo.CheckpointError, match=r"reads \.gguf files, but writes none"):
         vaezoo.save(vae, tmp_path / "b.gguf")
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])

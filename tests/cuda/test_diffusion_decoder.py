@@ -49,3 +49,5 @@ def test_its_triton_kernels_run_in_bfloat16(no_grad):
         y = decode(vae.cuda(), z)
     assert seen.names_in("vaezoo").count("window_attention") == 5
     close(y.float().cpu(), expected, 0.05)
+    for _ in range(3):  # The last one is replayed.
+        assert torch.equal(decode(vae, z), y)

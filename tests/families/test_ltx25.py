@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.utils.checkpoint import checkpoint
 
 import vaezoo
 from tests.diffusion_decoder import decode, latents, ltx25, seeded
@@ -136,10 +137,28 @@ def test_a_backward_pass_that_recomputes_uses_the_same_noise(monkeypatch):
 
 
 @SLOW
-@pytest.mark.parametrize("path", ["norm1", "attn.to_k", "attn.norm_q", "mlp.w_gate"])
-def test_a_hook_sees_its_whole_input_once_and_its_change_counts(path, no_grad):
+def test_a_callers_checkpoint_does_not_draw_from_a_generator_again():
+    vae, x = ltx25(encoder_logvar=0.0), noise(1, 3, 9, 48, 16).requires_grad_()
+
+    def reconstructed(x, generator):
+        return vae(x, sample_posterior=True, generator=generator)[0]
+
+    results = reconstructed(x, seeded()), checkpoint(reconstructed, x, seeded(), use_reentrant=False)
+    expected, found = (torch.autograd.grad(loss_of(y), x)[0] for y in results)
+    same_gradients({"x": found}, {"x": expected})
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("path", "tokens"),
+    [
+        *((f"diff_blocks.1.{name}", 9 * 32 * 8) for name in ("norm1", "attn.to_k", "attn.norm_q", "mlp.w_gate")),
+        ("upsamples.3.proj", 5 * 16 * 4),
+    ],
+)
+def test_a_hook_sees_its_whole_input_once_and_its_change_counts(path, tokens, no_grad):
     vae, z = ltx25(), latents()
-    layer, seen = vae.decoder.diff_blocks[1].get_submodule(path), []
+    layer, seen = vae.decoder.get_submodule(path), []
     layer.weight *= 2
     if getattr(layer, "bias", None) is not None:
         layer.bias *= 2
@@ -149,7 +168,7 @@ def test_a_hook_sees_its_whole_input_once_and_its_change_counts(path, no_grad):
     layer.register_forward_hook(lambda module, inputs, y: seen.append(y.numel() // y.shape[-1]) or 2 * y)
     for options in ({}, {"max_memory": "1GiB"}):
         close(decode(vae, z, **options), expected)
-    assert seen == [9 * 32 * 8] * 2
+    assert seen == [tokens] * 2
 
 
 @SLOW

@@ -68,7 +68,8 @@ def launches():
     )
     run(TRITON.fill_border, make.map(), pad=(1, 1, 1, 1), modes=("reflect", "reflect"))
     y = make.map(256, 11, 12, 16)
-    run(TRITON.rotated_heads.run, y, head=64, weight=make.values(64), eps=1e-6, first_row=5)
+    turns = make.values(16, 32, 2).float()
+    run(TRITON.rotated_heads.run, y, turns=turns, weight=make.values(64), eps=1e-6, first_row=5)
     run(TRITON.window_attention.run, y, keys=y, values=y, window=(11, 11, 11), head=64, first_row=0)
     return found
 

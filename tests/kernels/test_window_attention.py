@@ -12,7 +12,7 @@ from benchmarks.measure import executed_flops
 from tests.zoo import DEVICE, close, noise
 from vaezoo._kernels import window_gradients
 from vaezoo._kernels.select import select
-from vaezoo._kernels.torch import TORCH, window_attention
+from vaezoo._kernels.torch import TORCH, rotation, window_attention
 
 SLOW = pytest.mark.slow
 
@@ -84,7 +84,8 @@ def test_each_backend_has_the_values_of_the_definitions(name, dtype, head, toler
     expected = by_definition(*(one.double() for one in maps), window, head)[:, :, :, 6:]
     close(y.double().cpu(), expected, tolerance)
     weight = noise(head).to(dtype) + 1
-    y = backend.rotated_heads.run(x, head=head, weight=weight.to(DEVICE), eps=1e-6, first_row=6)
+    turns = rotation.table_of_turns(9, head, torch.float32, DEVICE)
+    y = backend.rotated_heads.run(x, turns=turns, weight=weight.to(DEVICE), eps=1e-6, first_row=6)
     close(y.double().cpu(), rotated_by_definition(x.double().cpu(), head, weight.double(), 6), tolerance)
 
 

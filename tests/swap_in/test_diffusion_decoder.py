@@ -60,6 +60,7 @@ def test_swap_finds_it_in_a_pipeline_that_then_saves_and_loads(tmp_path):
     assert pipe.diffusion_decoder.explain("decode", z.shape).reason.startswith("max_memory was given")
     close(pipe(z, seeded(), output_type="pt")[0], expected)
     pipe.save_pretrained(tmp_path)
+    assert vaezoo.inspect(tmp_path).parts == ("decoder",)
     again = diffusers.LTX2VideoDiffusionDecodePipeline.from_pretrained(tmp_path)
     assert type(again.diffusion_decoder) is ours.LTX2VideoDiffusionDecoderModel
     close(again(z, seeded(), output_type="pt")[0], expected)

@@ -10,6 +10,8 @@ from . import metadata
 from .files import blaming, open_file, read_json, shards_of
 
 STEM = "diffusion_pytorch_model"
+COMPONENTS = ("vae", "diffusion_decoder")
+"""What pipelines call their autoencoders."""
 CONFIG = "config.json"
 NEXT_CONFIG = ".config.next.json"
 """`save` writes this, then replaces the weights, and then renames this to `CONFIG`."""
@@ -86,7 +88,9 @@ def _find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Fou
             return find_on_disk(path.parent, "", variant)
         beside = path.with_name(CONFIG)
         return Found(path, beside if path.name.startswith(STEM) and beside.is_file() else None)
-    folder = path / (subfolder if subfolder is not None else "vae" if (path / "vae").is_dir() else "")
+    if subfolder is None:
+        subfolder = next((name for name in COMPONENTS if (path / name).is_dir()), "")
+    folder = path / subfolder
     if not folder.is_dir():
         raise NotFoundError(f"{folder}: there is no such folder.")
     files = {file.name.lower(): file for file in sorted(folder.iterdir()) if not file.name.startswith(".")}
@@ -94,8 +98,9 @@ def _find_on_disk(path: Path, subfolder: str | None, variant: str | None) -> Fou
     variants = [variant] if variant else [None, *dict.fromkeys(present)]
     if found := find(lambda name: files.get(name.lower()), "", variants, needs_config=False):
         return found
-    others = [file for name, file in files.items() if name.endswith(".index.json")]
-    others = others or [file for name, file in files.items() if name.endswith(EXTENSIONS) and file.is_file()]
+    others: list[Path] = []
+    for endings in (".index.json", WRITTEN_EXTENSIONS, EXTENSIONS):  # Beside another file, a GGUF is mostly a denoiser.
+        others = others or [file for name, file in files.items() if name.endswith(endings) and file.is_file()]
     if len(others) == 1 and not variant:
         return Found(others[0], files.get(CONFIG))
     if variant or not others:

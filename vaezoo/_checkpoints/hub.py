@@ -13,6 +13,7 @@ def known(repo: str, file: str | None = None) -> Record | None:
     """The record that is published in this repo. Of several, the one that is `file`."""
     names = {name.lower() for name in _spellings(repo)}
     found = [r for r in RECORDS.values() if names & {str(r.repo).lower(), r.original[0].lower() if r.original else ""}]
+    found = [record for record in found if not record.lies_beside_a_vae]
     if len(found) > 1:
         found = [r for r in found if file and file in (r.file, r.original and r.original[1])]
     return found[0] if found else None

@@ -33,6 +33,8 @@ class Record:
     """What its file's name contains, for a model that tensors cannot tell from another."""
     previews: tuple[str, ...] = ()
     """The models whose latents this one decodes."""
+    lies_beside_a_vae: bool = False
+    """True if `repo` has another model in `vae/`, and that is the one that the repo's name stands for."""
     absent_halves: tuple[str, ...] = ()
     """Those of its family that its file lacks."""
     advice_if_gated: str = ""

@@ -12,7 +12,7 @@ from .._bands.inlining import Inlined
 from .._errors import ShapeError
 from .._kernels import window_gradients
 from .._kernels.recompute import saving_only_inputs
-from .._kernels.tensors import channels_second, is_eager, needs_grad, split_axis
+from .._kernels.tensors import channels_second, is_eager, needs_grad, split_axis, wide_dtype
 from .._kernels.torch import rotation
 from .._kernels.torch.window_attention import BOX
 from . import weights
@@ -42,11 +42,11 @@ def rotated_heads(norm: nn.Module, x: FeatureMap, head: int) -> FeatureMap:
         weight = weight.to(x.dtype) if weight.itemsize == 1 else weight
     else:
         x = call(norm, x, around=on_heads, local=isinstance(norm, nn.RMSNorm))
-    kernel, source = backend_of(x).rotated_heads, computed(x)
+    kernel, source, turns = backend_of(x).rotated_heads, computed(x), _turns_for(x, head)
 
     def rotated(band: Tensor, first_row: int) -> Tensor:
         def with_(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-            return lambda band, weight: function(band, head=head, weight=weight, eps=eps, first_row=first_row)
+            return lambda band, weight: function(band, turns=turns, weight=weight, eps=eps, first_row=first_row)
 
         if needs_grad(band, weight) and is_eager(band):
             return saving_only_inputs(with_(kernel.run), with_(rotation.rotated_heads), band, weight)
@@ -55,12 +55,22 @@ def rotated_heads(norm: nn.Module, x: FeatureMap, head: int) -> FeatureMap:
     if isinstance(source, Tensor):
         return like(x, rotated(source, 0))
     row_workspace = kernel.workspace(x.dtype, frames=x.shape[2]) * source.row_bytes
-    table_bytes = 16 * head * max(x.shape[2:])
     operation = Operation(
         open=lambda: lambda window, band: rotated(band, window.start),
-        workspace=lambda window: (window.stop - window.start) * row_workspace + table_bytes,
+        workspace=lambda window: (window.stop - window.start) * row_workspace,
     )
     return like(x, LazyMap(source.graph, source.shape, source.dtype, operation, ((source, ReceptiveField()),)))
+
+
+def _turns_for(x: FeatureMap, head: int) -> Tensor:
+    """The nodes of a graph share one table for each size of grid."""
+    graph, sizes = graph_of(x), (max(x.shape[2:]), head, wide_dtype(x.dtype))
+    if graph is None:
+        return rotation.table_of_turns(*sizes, x.device)
+    if sizes not in graph.tables:
+        graph.tables[sizes] = rotation.table_of_turns(*sizes, torch.device("meta") if graph.dry else x.device)
+        graph.resident += graph.tables[sizes].nbytes
+    return graph.tables[sizes]
 
 
 def window_attention(

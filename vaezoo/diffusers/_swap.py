@@ -10,6 +10,7 @@ from torch import nn
 
 from .. import _loading
 from .._autoencoder import Autoencoder
+from .._checkpoints.folders import COMPONENTS
 from .._errors import UsageError
 from .._ops.offloading import is_group_offloaded
 from ._adapter import Adapter
@@ -17,7 +18,6 @@ from ._deriving import current_name
 from ._native import from_native
 from ._transplant import transplant
 
-COMPONENTS = ("vae", "diffusion_decoder")
 _PEFT_STATE = ("_hf_peft_config_loaded",)
 
 

@@ -1,6 +1,7 @@
 """Four stages enlarge the latents to a context, and a fifth turns noise and that context into pixels."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -11,6 +12,7 @@ from ..._ops import Block, Cell, FeatureMap, constant, entry_point, fold, linear
 from ..._ops.calling import invoke
 from ..._ops.maps import is_dry, once_finished, with_history, with_whole_map
 from ..._ops.narrowing import cut
+from ..._ops.ordinary import is_ordinary
 from ..._ops.window_attention import is_banded
 from ..ltx.blocks import Embedder
 from .blocks import EPSILON, DiffusionBlock, SharedModulation, TransformerBlock, Upsample, stage
@@ -97,33 +99,29 @@ class Decoder(Block):
             shape = x.shape[0], self.arch.out_channels, 2 * frames - starts_clip, *sides
             noise = torch.randn(shape, dtype=x.dtype, device="meta" if is_dry(x) else x.device)
         sample = fold(mapped(to_channels_last, constant(noise, x)), self.patch)
+        upsample = functools.partial(run, self.upsamples[-1], starts_clip=starts_clip)
+        # In bands the blocks lag behind each other. If each makes its own context, only the smaller cells wait.
+        remakes_context = is_banded(x) and is_ordinary(cast(Upsample, self.upsamples[-1]).proj, nn.Linear)
+        if not remakes_context:
+            x = upsample(x)
         steps = steps or self.arch.decoder_num_inference_steps
         for step in range(steps):
             if step:  # Otherwise the bands of all steps would advance together, and each hold its halos.
                 sample, x = once_finished(sample, x)
-            prediction = self._predicted(sample, self._contexts(x, starts_clip), 1 - step / steps)
+            contexts = [upsample(x) if remakes_context else x for _ in self.diff_blocks]
+            prediction = self._predicted(sample, contexts, noise_level=1 - step / steps)
             sample = self._updated(sample, prediction, step, steps)
         return unfold(sample, self.patch)
 
-    def _contexts(self, cells: FeatureMap, starts_clip: bool) -> Callable[[], FeatureMap]:
-        """What gives each block the context. In bands, the blocks lag behind each other, so each makes its own.
-
-        That holds the cells for the lag, which are a quarter of the context's size.
-        """
-        if is_banded(cells):
-            return lambda: run(self.upsamples[-1], cells, starts_clip=starts_clip)
-        context = run(self.upsamples[-1], cells, starts_clip=starts_clip)
-        return lambda: context
-
-    def _predicted(self, sample: FeatureMap, context: Callable[[], FeatureMap], noise_level: float) -> FeatureMap:
+    def _predicted(self, sample: FeatureMap, contexts: Sequence[FeatureMap], noise_level: float) -> FeatureMap:
         embedding = None
         if not is_dry(sample):
             timestep = self.arch.decoder_timestep_scale_multiplier * noise_level
             timesteps = torch.full(sample.shape[:1], timestep, dtype=wide_dtype(sample.dtype), device=sample.device)
             embedding = invoke(self.shared_adaln, invoke(self.t_embedder, timesteps))
         x = linear(self.conv_in_x_t, sample)
-        for block in self.diff_blocks:
-            x = run(block, x, context(), embedding)
+        for block, context in zip(self.diff_blocks, contexts):
+            x = run(block, x, context, embedding)
         return linear(self.conv_out, norm(self.norm_out, x))
 
     def _updated(self, sample: FeatureMap, prediction: FeatureMap, step: int, steps: int) -> FeatureMap:

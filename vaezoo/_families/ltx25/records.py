@@ -23,6 +23,7 @@ RECORDS = (
         "Lightricks/LTX-2.5-Diffusers",
         "diffusion_decoder",
         gated=True,
+        lies_beside_a_vae=True,
         absent_halves=("encoder",),
     ),
 )

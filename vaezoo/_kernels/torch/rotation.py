@@ -19,21 +19,20 @@ def pairs_by_axis(head: int) -> tuple[int, int, int]:
     return head // 8, 3 * head // 16, 3 * head // 16
 
 
-def turns(positions: int, head: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def table_of_turns(positions: int, head: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(positions, pairs, 2): the cosine and the sine of each pair's angle, at each position on the pair's own axis."""
     exponents = [torch.arange(count, dtype=dtype, device=device) / -count for count in pairs_by_axis(head)]
     angles = torch.arange(positions, dtype=dtype, device=device)[:, None] * BASE ** torch.cat(exponents)
     return torch.stack([angles.cos(), angles.sin()], -1)
 
 
-def rotated_heads(x: Tensor, *, head: int, weight: Tensor | None, eps: float, first_row: int) -> Tensor:
-    """Each run of `head` channels, turned by its token's position. With a `weight`, it first goes through an RMS norm.
+def rotated_heads(x: Tensor, *, turns: Tensor, weight: Tensor | None, eps: float, first_row: int) -> Tensor:
+    """Each head's channels, turned by their token's position. With a `weight`, they first go through an RMS norm.
 
-    `x` is a band of a clip that begins at `first_row`.
+    `x` is a band of a clip that begins at `first_row`, and `turns` is a `table_of_turns` for all of that clip.
     """
     frames, rows, columns = x.shape[2:]
-    table = turns(max(frames, first_row + rows, columns), head, wide_dtype(x.dtype), x.device)
-    of_frames, of_rows, of_columns = table.split(pairs_by_axis(head), 1)
+    of_frames, of_rows, of_columns = turns.split(pairs_by_axis(2 * turns.shape[1]), 1)
     of_rows, of_columns = of_rows[first_row : first_row + rows, None], of_columns[:columns]
 
     def rotated(start: int, stop: int) -> Tensor:
@@ -59,7 +58,7 @@ def _frames_in_a_part(frames: int) -> int:
 
 
 def _rotated(x: Tensor, of_tokens: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """`of_tokens` are the `turns` of each token, as (T, H, W, pairs, 2)."""
+    """`of_tokens` are the turns of each token, as (T, H, W, pairs, 2)."""
     heads = split_axis(at_least_fp32(x).movedim(1, -1), -1, (-1, 2 * of_tokens.shape[-2]))
     if weight is not None:
         heads = heads * (heads.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.to(heads.dtype)

@@ -53,13 +53,12 @@ def _rotated_heads(out: Tensor, x: Tensor, weight: Tensor | None, turns: Tensor,
 
 
 def _examples(make: Examples) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-    yield make.map(128), {"head": 64, "weight": make.values(64), "eps": 1e-6, "first_row": 7}
+    turns = rotation.table_of_turns(16, 64, torch.float32, make.device)
+    yield make.map(128), {"turns": turns, "weight": make.values(64), "eps": 1e-6, "first_row": 7}
 
 
 @checked(rotation.rotated_heads, _examples)
-def rotated_heads(x: Tensor, *, head: int, weight: Tensor | None, eps: float, first_row: int) -> Tensor:
-    frames, rows, columns = x.shape[2:]
-    turns = rotation.turns(max(frames, first_row + rows, columns), head, torch.float32, x.device)
+def rotated_heads(x: Tensor, *, turns: Tensor, weight: Tensor | None, eps: float, first_row: int) -> Tensor:
     out = empty_channels_last(x.shape, x.dtype, x.device)
     _rotated_heads(out, readable(x), dense(weight), turns, eps, first_row)
     return out
