@@ -379,7 +379,7 @@ class Autoencoder(Network):
         call = self._call_of_shape(direction, shape, self._options(max_memory, wrap, group, None, window), steps)
         if region is not None and direction != "decode":
             raise UsageError("region= is for decoding. To encode a part of the pixels, crop them.")
-        if backward:
+        if backward:  # Where a region is cut depends on whether there are gradients.
             call = call.with_request(gradients="needed")
         return explain.explain(self._in_region(call, tuple(shape), region), backward)
 

@@ -24,7 +24,8 @@ def workplace(tmp_path, monkeypatch):
     "name", [pytest.param(name, marks=() if name == "taecvx" else pytest.mark.slow) for name in VIDEO_PREVIEWS]
 )
 def test_every_preview_takes_clips_of_any_length_there_and_back(name):
-    vaezoo.save(vaezoo.create(name, encoder_width=4, decoder_widths=(4,) * 4), "vae.safetensors")
+    widths = (64, 64, 64, 4) if name.endswith("-wide") else (4,) * 4  # A wide decoder works in groups of 64.
+    vaezoo.save(vaezoo.create(name, encoder_width=4, decoder_widths=widths), "vae.safetensors")
     for frames in (1, 4, 9, 26):
         write_video("in/b.mp4", pan(frames, 16, 16))
         for command in ("roundtrip {} in/b.mp4 -o back.mp4", "encode {} in/b.mp4 L", "decode {} L out"):

@@ -92,6 +92,14 @@ def test_an_int8_file_loads_as_plain_weights(rotated, tmp_path):
         vaezoo.load(state, config=config)
 
 
+def test_a_file_that_lacks_the_weight_which_tells_the_variants_apart_is_refused():
+    vae = small("h3")
+    state = vae.state_dict()
+    del state["post_quant_conv.weight"]
+    with pytest.raises(vaezoo.CheckpointError, match=r"missing the tensor post_quant_conv\.weight"):
+        vaezoo.load(state, config={"spatial_downsample_factors": vae.arch.spatial_downsample_factors})
+
+
 def test_wrapping_is_refused():
     vae = small("h3")
     with pytest.raises(vaezoo.UsageError, match="defined on tiles"):

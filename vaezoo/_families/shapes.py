@@ -21,11 +21,15 @@ class Shapes:
     def has(self, module: str) -> bool:
         return any(name.startswith(module + ".") for name in self.tensors)
 
-    def size(self, module: str, axis: int = 0) -> int:
-        """Of the module's weight."""
+    def weight(self, module: str) -> Tensor:
         tensor = self.tensors.get(f"{module}.weight")
         if tensor is None:
             raise CheckpointError(f"is missing the tensor {module}.weight")
+        return tensor
+
+    def size(self, module: str, axis: int = 0) -> int:
+        """Of the module's weight."""
+        tensor = self.weight(module)
         if tensor.ndim <= axis or not tensor.numel():
             raise CheckpointError(f"{module}.weight is misshapen: {tuple(tensor.shape)}")
         return tensor.shape[axis]

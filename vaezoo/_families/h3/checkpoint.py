@@ -78,7 +78,7 @@ def _infer(shapes: Shapes, base: Config) -> Config:
     width, rows = shapes.size("decoder.proj_in"), shapes.size("decoder.proj_out")
     if rows not in (3 * side**2, 12 * side**2):
         raise CheckpointError(f"is an unsupported autoencoder: a MiniMax H3 whose proj_out has {rows} rows")
-    is_flat = shapes.has("post_quant_conv") and shapes.tensors["post_quant_conv.weight"].ndim == 4
+    is_flat = shapes.has("post_quant_conv") and shapes.weight("post_quant_conv").ndim == 4
     kind = H3Arch if rows == 12 * side**2 else H3ImageArch if is_flat else PH3ImageArch
     registers = shapes.tensors.get("decoder.register_tokens", torch.empty(1, 4, 1, device="meta"))
     return config | {
