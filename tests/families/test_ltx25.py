@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils.checkpoint import checkpoint
 
 import vaezoo
-from tests.diffusion_decoder import decode, latents, ltx25, seeded
+from tests.diffusion_decoder import SMALL, decode, latents, ltx25, seeded
 from tests.media import pan, photo, read_video, vaezoo_command, write_video
 from tests.spies import Graphs
 from tests.zoo import close, gradients, loss_of, needs_the_compiler, noise, same_gradients, smallest
@@ -244,6 +244,20 @@ def test_the_authors_description_gives_the_settings_that_shapes_hide(tmp_path):
         description["vae"]["decoder"] |= {"resampler_kind": "linear", key: value}
         with pytest.raises(vaezoo.CheckpointError, match=f"unsupported autoencoder.*{key}"):
             loaded()
+
+
+@pytest.mark.parametrize("latent_channels", [3, 8, 128])
+def test_a_decoder_alone_loads_with_any_number_of_latent_channels(latent_channels, tmp_path):
+    sizes = {key: value for key, value in SMALL.items() if not key.startswith("encoder_")}
+    vae = vaezoo.create("ltx-2.5-vae", **(sizes | {"latent_channels": latent_channels}), device="meta")
+    shapes = {name: tensor.shape for name, tensor in vae.state_dict().items() if not name.startswith("encoder.")}
+    state = {name: torch.ones(shape) for name, shape in shapes.items()}
+    windows = {key: value for key, value in sizes.items() if "kernel" in key}
+    for config in (vae.arch.config_for_diffusers(), windows):
+        loaded = vaezoo.load(state, config=config)
+        assert (loaded.arch, loaded.encoder) == (vae.arch, None)
+        vaezoo.save(loaded, path := tmp_path / f"{len(config)}.safetensors", "ltx")
+        assert vaezoo.load(path).arch == vae.arch
 
 
 def test_older_gates_are_folded_and_the_type_embedding_is_passed_on(tmp_path):

@@ -56,11 +56,17 @@ class LTX25Arch(Arch):
     temporal_compression_ratio: int = 8
     decoder_keyframe_type_embedding: bool = False
     """True if the model has the tensor `type_emb`, which only diffusers' decoding with key frames reads."""
-    encoder_block_out_channels: tuple[int, ...] = (256, 512, 1024, 1024)
+    encoder_block_out_channels: tuple[int, ...] = ()
+    """Empty for the usual widths, so that a config of the decoder alone is valid with any latents."""
     encoder_layers_per_block: tuple[int, ...] = (4, 6, 4, 2, 2)
     encoder_spatial_padding_mode: str = "zeros"
     encoder_logvar: float | None = -7.824
     """The posterior's log-variance everywhere. None takes the one that the encoder gives."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.encoder_block_out_channels == self._usual_encoder_widths:  # One network has one config.
+            object.__setattr__(self, "encoder_block_out_channels", ())
 
     def check(self) -> None:
         widths, head = self.decoder_stage_channels, self.decoder_head_dim
@@ -85,7 +91,7 @@ class LTX25Arch(Arch):
         ratios = self.spatial_compression_ratio, self.temporal_compression_ratio
         derived = FACTOR * self.patch_size, FACTOR
         require(ratios == derived, f"the two compression ratios are {derived} with this patch_size, and not {ratios}")
-        require_each("encoder_block_out_channels", self.encoder_block_out_channels, len(STRIDES))
+        require_each("encoder_block_out_channels", self._encoder_widths, len(STRIDES))
 
     def build(self) -> Any:
         from .model import LTX25
@@ -98,10 +104,20 @@ class LTX25Arch(Arch):
             in_channels=self.out_channels,
             latent_channels=self.latent_channels,
             patch_size=self.patch_size,
-            block_out_channels=self.encoder_block_out_channels,
+            block_out_channels=self._encoder_widths,
             layers_per_block=self.encoder_layers_per_block,
             encoder_spatial_padding_mode=self.encoder_spatial_padding_mode,
         )
+
+    @property
+    def _usual_encoder_widths(self) -> tuple[int, ...]:
+        """The published multiples of the latents' width. The first stage folds four pixels into its channels."""
+        latents = self.latent_channels
+        return math.lcm(2 * latents, 4), 4 * latents, 8 * latents, 8 * latents
+
+    @property
+    def _encoder_widths(self) -> tuple[int, ...]:
+        return self.encoder_block_out_channels or self._usual_encoder_widths
 
     @property
     def windows(self) -> tuple[tuple[int, ...], ...]:
@@ -155,7 +171,7 @@ class LTX25Arch(Arch):
 
     def stage_widths(self, direction: Direction) -> Sequence[int]:
         if direction == "encode":
-            return self.latent_channels, *self.encoder_block_out_channels
+            return self.latent_channels, *self._encoder_widths
         return self.decoder_stage_channels[::-1]
 
     def values_per_pixel(self, direction: Direction) -> float:
