@@ -24,10 +24,34 @@ def latents_of(vae, *size, batch=1):
     return without_values(torch.empty(vae.latent_shape((batch, 3, *size)), dtype=vae.dtype, device="cuda"))
 
 
+def fill_gaps():
+    """Tensors that take up the large free blocks which earlier tests left between their live ones.
+
+    The allocator hands out such a block whole, and counts it whole, if it is at most 1 MiB larger than the request.
+    """
+    if torch.cuda.get_allocator_backend() != "native":  # The other one has no blocks.
+        return []
+    torch.cuda.empty_cache()
+    stream = torch.cuda.current_stream().cuda_stream
+    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["segment_type"] == "large"]
+    segments = [segment for segment in segments if (segment["device"], segment["stream"]) == (0, stream)]
+    gaps = [block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive"]
+    return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
+
+
 def working_memory(call):
     call()  # The kernels check themselves, and cuBLAS takes its workspace.
+    fillers = fill_gaps()
     peak, y = peak_memory(call, "cuda")
+    fillers.clear()
     return peak - y.nbytes
+
+
+def test_working_memory_does_not_depend_on_the_gaps_that_other_tests_left():
+    held = fill_gaps()
+    held += [torch.empty(kibibytes << 10, dtype=torch.uint8, device="cuda") for kibibytes in (2048, 3840, 2048)]
+    del held[-2]
+    assert working_memory(lambda: torch.empty(3 << 20, dtype=torch.uint8, device="cuda")) == 0
 
 
 @every_family
