@@ -20,7 +20,10 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.quick_cases("float32-kl")
 def test_packed_weights_give_the_same_values_at_every_size_and_leave_the_state_dict(kind, dtype):
-    plain = small(kind, **WIDE[kind]).to(dtype)
+    # With random weights and heads of 4 channels, DC-AE's attention divides by nearly 0 at some positions, and so
+    # magnifies bfloat16's rounding tenfold. The published heads have 32 channels.
+    heads = {"attention_head_dim": 32} if (kind, dtype) == ("dc", torch.bfloat16) else {}
+    plain = small(kind, **WIDE[kind], **heads).to(dtype)
     vae = copy.deepcopy(plain).prepack()
     for frames, sides in ((1, (12, 12)), (3, (3, 5)), (1, (12, 12)), (1, (12, 11))):
         z = latents(vae, frames, batch=1, latent=sides)
