@@ -2,13 +2,16 @@
 
 import copy
 import datetime
+import functools
 import os
 import sys
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
 
+from tests import zoo
 from tests.zoo import CAUSAL, close, gradients, latents, least, loss_of, pixels, same_gradients, small, smallest
 
 CUDA = torch.cuda.device_count() >= int(os.environ.get("WORLD_SIZE", 1))
@@ -38,12 +41,24 @@ def cases(kinds, names):
                 yield vae, [{"x": pixels(vae, frames[n], latent=(2, 2), seed=n).to(DEVICE)} for n in range(2)]
 
 
+def of_one_process(compute):
+    """The tensors that `compute` gives. The first rank alone runs it, and hands them to the others."""
+    found = [tree_map(torch.Tensor.cpu, compute()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(found)
+    return tree_map(lambda tensor: tensor.to(DEVICE), found[0])
+
+
+def mean_gradients(vae, calls):
+    for call in calls:
+        (loss_of(*vae(**call)) / len(calls)).backward()
+    return gradients(vae)
+
+
 def compare(wrap, kinds, backward=torch.Tensor.backward, names=CASES):
     """Two steps, since DDP notices an unused weight only in the second."""
     for vae, calls in cases(kinds, names):
         alone = copy.deepcopy(vae)
-        for call in calls:
-            (loss_of(*alone(**call)) / 2).backward()
+        expected = of_one_process(functools.partial(mean_gradients, alone, calls))
         model = wrap(vae)
         for _ in range(2):
             model.zero_grad()
@@ -51,7 +66,6 @@ def compare(wrap, kinds, backward=torch.Tensor.backward, names=CASES):
         found = {
             key: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for key, grad in gradients(vae).items()
         }
-        expected = gradients(alone)
         zeros = {key: torch.zeros_like(weight) for key, weight in alone.named_parameters()}  # For an idle encoder.
         same_gradients(zeros | found, zeros | expected)
 
@@ -135,18 +149,21 @@ def rows(kinds):
     for kind in kinds:
         vae = small(kind).to(DEVICE)
         for height, options in [(5, {"wrap": "both"}), (7, {"max_memory": "2MiB"}), (2, {})]:
-            x, z = (make(vae, batch=1, latent=(height, 3)).to(DEVICE) for make in (pixels, latents))
-            close(vae.encode(x, group=group, **options).mean, vae.encode(x, **options).mean)
-            close(vae.decode(z, group=group, **options), vae.decode(z, **options))
+            for direction, make in (("encode", pixels), ("decode", latents)):
+                x = make(vae, batch=1, latent=(height, 3)).to(DEVICE)
+                run = functools.partial(zoo.call, vae, direction, x, **options)
+                close(run(group=group), of_one_process(run))
         z = latents(vae, 3, batch=1, latent=(5, 24)).to(DEVICE)
         region = (*[slice(-2, None)] * (z.ndim - 4), slice(7, 12), slice(20, 31))
-        close(vae.decode(z, group=group, region=region), vae.decode(z)[(..., *region)])
+        whole = of_one_process(functools.partial(vae.decode, z))
+        close(vae.decode(z, group=group, region=region), whole[(..., *region)])
         if kind in CAUSAL:
             z = latents(vae, latent=(5, 3)).to(DEVICE)
+            whole = of_one_process(functools.partial(vae.decode, z))
             head, cache = vae.decode_step(z[:, :, :3], {}, group=group)
             assert max(entry.shape[-2] for entry in cache.values()) < 5 * vae.spatial_factor
-            close(torch.cat([head, vae.decode_step(z[:, :, 3:], cache, last=True, group=group)[0]], 2), vae.decode(z))
-            close(torch.cat(list(vae.decode_stream(z, group=group)), 2), vae.decode(z))
+            close(torch.cat([head, vae.decode_step(z[:, :, 3:], cache, last=True, group=group)[0]], 2), whole)
+            close(torch.cat(list(vae.decode_stream(z, group=group)), 2), whole)
 
 
 if __name__ == "__main__":

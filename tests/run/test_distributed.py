@@ -5,23 +5,17 @@ import pytest
 from tests.processes import python
 from tests.zoo import FAMILIES, small
 
-OTHERS = " ".join(kind for kind in FAMILIES if kind not in ("kl", "wan"))
-UNTILED = " ".join(kind for kind in OTHERS.split() if not small(kind).arch.tiled)
+UNTILED = [kind for kind in FAMILIES if not small(kind).arch.tiled]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenarios", "kinds", "processes"),
     [
-        ("ddp", "kl wan", 2),
+        ("ddp fsdp", " ".join(FAMILIES), 2),
         ("budgets", "kl wan", 2),
-        ("accelerate", "wan", 2),
-        ("fsdp", "kl", 2),
-        ("fsdp together", "wan", 2),
-        ("rows", "kl wan wan22", 3),
-        ("ddp", OTHERS, 2),
-        ("fsdp", OTHERS, 2),
-        ("rows", UNTILED, 3),
+        ("together accelerate", "wan", 2),
+        ("rows", " ".join([*UNTILED, "wan22"]), 3),
     ],
 )
 def test_ranks_agree_with_one_process(scenarios, kinds, processes):
