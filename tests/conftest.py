@@ -1,8 +1,7 @@
-import ctypes
+import functools
 import gc
 import importlib.util
 import os
-import platform
 import re
 import sys
 from importlib.metadata import version
@@ -13,6 +12,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from packaging.version import Version
 
+from tests import malloc
+
 settings.register_profile(
     "vaezoo", derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -20,16 +21,12 @@ settings.load_profile("vaezoo")
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = Path(os.environ.get("VAEZOO_REFERENCE", ROOT.parent / "shared" / "reference"))
-M_PERTURB = -6
 HAS_OLD_TRITON = bool(importlib.util.find_spec("triton")) and Version(version("triton")) < Version("3.6")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before Triton is imported, so that its kernels run on CPU tensors.
 
-# glibc then fills each allocation with a pattern, so that a kernel that reads uninitialised memory fails every time.
-os.environ["MALLOC_PERTURB_"] = "1"
-if platform.libc_ver()[0] == "glibc":
-    ctypes.CDLL(None).mallopt(M_PERTURB, 1)  # The variable reaches only the processes that start later.
+malloc.start_filling()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -57,6 +54,20 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def in_a_large_frame(function):
+    """CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses a chunk's end. That is
+    an eighth of the time of Dynamo's deep recursion. This frame needs a chunk of 1 MiB, and leaves half to its callees.
+    """
+    return function()
+
+
+in_a_large_frame.__code__ = in_a_large_frame.__code__.replace(co_stacksize=1 << 16)
+
+
+def pytest_runtest_setup(item):
+    item.runtest = functools.partial(in_a_large_frame, item.runtest)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vaezoo
-from tests import fake_gpu
+from tests import fake_gpu, malloc
 from vaezoo._kernels.select import select
 
 
@@ -39,7 +39,7 @@ def quick_backend(monkeypatch):
 @pytest.fixture
 def dry():
     """For tests of memory and launches, which read no value."""
-    with fake_gpu.dry():
+    with fake_gpu.dry(), malloc.without_filling():
         yield
 
 

@@ -39,8 +39,9 @@ def fill_gaps():
     return [torch.empty(size, dtype=torch.uint8, device="cuda") for size in gaps]
 
 
-def working_memory(call):
-    call()  # The kernels check themselves, and cuBLAS takes its workspace.
+def working_memory(call, warm_up=None):
+    """`warm_up` runs first, or else `call` itself: the kernels check themselves, and cuBLAS takes its workspace."""
+    (warm_up or call)()
     fillers = fill_gaps()
     peak, y = peak_memory(call, "cuda")
     fillers.clear()
@@ -58,8 +59,12 @@ def test_working_memory_does_not_depend_on_the_gaps_that_other_tests_left():
 def test_a_budget_holds(kind, no_grad):
     vae = small(kind).cuda()
     z = without_values(latents(vae, batch=1, latent=(128, 128)).cuda())
-    budget = 2 * smallest(vae, "decode", z.shape)
-    assert working_memory(lambda: vae.decode(z, max_memory=budget)) <= budget
+    budget, corner = 2 * smallest(vae, "decode", z.shape), z[..., :4, :4]
+    corners_budget = smallest(vae, "decode", corner.shape)
+    peak = working_memory(
+        lambda: vae.decode(z, max_memory=budget), warm_up=lambda: vae.decode(corner, max_memory=corners_budget)
+    )
+    assert peak <= budget
 
 
 @every_family
@@ -131,7 +136,7 @@ def test_seedvr_decodes_a_long_1080p_clip_on_one_card_with_less_arithmetic(leave
 @every_causal
 def test_offloaded_borders_leave_the_gpu(kind):
     vae, peaks = small(kind).cuda(), []
-    z = without_values(latents(vae, 41, batch=1, latent=(32, 32)).cuda())
+    z = without_values(latents(vae, 21, batch=1, latent=(32, 32)).cuda())
     for offload in (False, True):
         vae.set_checkpointing(True, offload=offload)
         peaks.append(peak_memory(lambda: vae.decode(z).sum().backward(), "cuda")[0])

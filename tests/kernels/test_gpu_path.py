@@ -7,6 +7,7 @@ import torch
 
 import vaezoo
 from benchmarks import host, rows, traffic
+from tests import malloc
 from tests.entries import ENTRIES
 from tests.processes import python
 from tests.spies import Graphs, Operations
@@ -18,7 +19,8 @@ pytest.importorskip("triton")
 @pytest.mark.parametrize("row", rows.TRAFFIC + rows.OVERHEAD, ids=lambda row: row.key)
 @pytest.mark.slow
 def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
-    found = dict(traffic.of_row(row))
+    with malloc.without_filling():
+        found = dict(traffic.of_row(row))
     allowed = row.target * (1e9 if row.section == "traffic" else found["triton"].product_bytes)
     # CogVideoX's decoder moves 107 GB, which the benchmark reports as a miss. This keeps it from growing.
     assert found["triton"].other_bytes <= (108e9 if (row.model, row.task) == (rows.COG, "decode") else allowed)
@@ -32,7 +34,8 @@ def test_both_gpu_backends_launch_and_move_less_than_diffusers(row):
 @pytest.mark.parametrize("row", rows.TILES, ids=lambda row: row.key)
 @pytest.mark.slow
 def test_batched_tiles_launch_and_move_at_most_half_of_what_diffusers_does(row):
-    assert traffic.measure(row)["ratio"] <= row.target
+    with malloc.without_filling():
+        assert traffic.measure(row)["ratio"] <= row.target
 
 
 @pytest.mark.parametrize("row", rows.CALLS, ids=lambda row: row.key)
